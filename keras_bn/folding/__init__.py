@@ -1,0 +1,1 @@
+"""Move each BN along the graph until layers absorb it."""

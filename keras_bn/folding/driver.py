@@ -1,0 +1,183 @@
+"""`fold`: try each BN backward, then forward, until none moves."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from ..errors import InputError
+from ..graph.copying import duplicate
+from ..graph.ir import Graph, Node
+from ..graph.read import cast_layer, read
+from ..graph.rebuild import rebuild
+from ..graph.structure import batch_norms, building, call_parameters, has_graph, is_standard
+from ..layer import BN_TYPES
+from . import search
+from .lifting import lift
+from .reasons import REMEDIES, Reason
+from .report import Block, FoldReport, FoldResult, Outcome
+from .rules.batch_norms import check_state
+
+# These read their inputs' masks without having a `mask` parameter.
+_MASKED_MERGES = (keras.layers.Multiply, keras.layers.Maximum, keras.layers.Minimum)
+
+
+def fold(model: keras.Model) -> FoldResult:
+    """A copy of `model` for inference, without the BNs that other layers can absorb exactly.
+
+    `model` is not changed. A BN that stays is a result, not an error: the report says why.
+    """
+    require_built(model)
+    for path, layer in batch_norms(model).items():
+        check_state(path, layer)
+    if not has_graph(model):
+        return _copy_whole(model)
+    graph = read(model)
+    outcomes = fold_graph(graph)
+    folded, shared = rebuild(graph)
+    return FoldResult(folded, FoldReport(outcomes, tuple(shared)))
+
+
+def require_built(model: keras.Model) -> None:
+    if not isinstance(model, keras.Model):
+        raise InputError(
+            f"Expected a keras.Model, received {type(model).__name__}. "
+            "Load a saved model with keras.saving.load_model first."
+        )
+    if not model.built:
+        raise InputError(
+            f"{model.name!r} has no weights yet. Start it with keras.Input, or call it on data."
+        )
+
+
+def hidden_outcomes(layer: Any, path: str, prefix: str) -> list[Outcome]:
+    """The BNs inside a layer or model whose `call` cannot be read."""
+    if not isinstance(layer, keras.Layer):
+        return []
+    block = _block("both", Reason.OPAQUE, path)
+    return [
+        Outcome(path if bn is layer else prefix + name, False, blocks=(block,))
+        for name, bn in batch_norms(layer).items()
+    ]
+
+
+def _copy_whole(model: keras.Model) -> FoldResult:
+    with building(len(model.layers)):
+        copied = duplicate(
+            model, lambda copy: copy.build_from_config(model.get_build_config()), model.name
+        )
+    outcomes = tuple(hidden_outcomes(model, model.name, ""))
+    if copied:
+        return FoldResult(copied[0], FoldReport(outcomes))
+    return FoldResult(model, FoldReport(outcomes, (model.name,)))
+
+
+def _block(direction: str, reason: Reason, path: str) -> Block:
+    return Block(direction, reason.value, path, REMEDIES[reason])
+
+
+def fold_graph(graph: Graph) -> tuple[Outcome, ...]:
+    """Fold in place, and say what became of each BN."""
+    nodes = list(graph)
+    for node in nodes:
+        lift(node)
+    folder = _Folder(graph)
+    before = None
+    while before != len(folder.moves):
+        before = len(folder.moves)
+        folder.sweep("backward", search.backward)
+        folder.sweep("forward", lambda bn: search.forward([bn]))
+        folder.sweep_shared()
+    outcomes: list[Outcome] = []
+    for node in nodes:
+        if node in folder.blocks:
+            outcomes.append(folder.outcome(node))
+        else:
+            outcomes += hidden_outcomes(node.operation, node.path, f"{node.path}/")
+    return tuple(outcomes)
+
+
+class _Folder:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.blocks: dict[Node, dict[str, Block]] = {
+            node: {} for node in graph if type(node.operation) in BN_TYPES
+        }
+        self.moves: dict[Node, tuple[str, list[Node]]] = {}
+        self.fixed = {bn for bn in self.blocks if self.pin(bn)}
+
+    def pin(self, bn: Node) -> bool:
+        """Record it, if this call does more than apply an affine."""
+        if search.runs_in_training_mode(bn):
+            self.blocks[bn]["both"] = _block("both", Reason.TRAINING_MODE, bn.path)
+        elif len(bn.inputs) > 1 and (reader := _mask_reader(bn)):
+            self.blocks[bn]["both"] = _block("both", Reason.MASK, reader.path)
+        return bool(self.blocks[bn])
+
+    def open(self) -> list[Node]:
+        return [bn for bn in self.blocks if bn not in self.moves and bn not in self.fixed]
+
+    def sweep(self, direction: str, find: Callable[[Node], search.Plan]) -> None:
+        for bn in self.open():
+            try:
+                self.commit([bn], direction, find(bn))
+            except search.Blocked as blocked:
+                self.blocks[bn][direction] = _block(direction, blocked.reason, blocked.path)
+
+    def sweep_shared(self) -> None:
+        """The calls of one BN carry the same scale, so together they can pass a sum."""
+        calls: dict[int, list[Node]] = {}
+        for bn in self.open():
+            if self.blocks[bn]["forward"].reason == Reason.UNEQUAL_SCALES:
+                calls.setdefault(id(bn.operation), []).append(bn)
+        for bns in calls.values():
+            try:
+                self.commit(bns, "forward", search.forward(bns))
+            except search.Blocked:
+                continue
+
+    def commit(self, bns: list[Node], direction: str, plan: search.Plan) -> None:
+        for node, edit in plan.items():
+            node.edit = edit
+        for bn in bns:
+            self.moves[bn] = direction, sorted(plan, key=lambda node: node.order)
+            if bn.inputs[0].dtype == bn.outputs[0].dtype:
+                self.graph.bypass(bn)
+            else:
+                bn.operation = cast_layer(
+                    bn.inputs[0], bn.operation.dtype_policy, bn.operation.name
+                )
+                bn.kwargs, bn.edit = {}, None
+
+    def outcome(self, bn: Node) -> Outcome:
+        if bn not in self.moves:
+            return Outcome(bn.path, False, blocks=tuple(self.blocks[bn].values()))
+        direction, targets = self.moves[bn]
+        # A BN that merged into another has gone wherever that one went.
+        into, stack = {}, targets[::-1]
+        while stack:
+            node = stack.pop()
+            if node in self.moves:
+                stack += self.moves[node][1][::-1]
+            else:
+                into[node.path] = None
+        return Outcome(bn.path, True, direction, tuple(into))
+
+
+def _mask_reader(bn: Node) -> Node | None:
+    """A later layer that may read the mask which this call was given and hands on."""
+    stack, seen = list(bn.outputs[0].uses), set()
+    while stack:
+        node = stack.pop()
+        layer = node.operation
+        if node in seen or layer is None:
+            continue
+        seen.add(node)
+        if node.kwargs.get("mask") is not None:
+            continue
+        if isinstance(layer, keras.Layer) and type(layer) not in BN_TYPES:
+            takes_mask = any(name.endswith("mask") for name in call_parameters(type(layer)))
+            if takes_mask or isinstance(layer, _MASKED_MERGES) or not is_standard(layer):
+                return node
+        stack += [user for value in node.outputs for user in value.uses]
+    return None

@@ -1,0 +1,118 @@
+"""What can be learnt about a Keras model or layer through public names."""
+
+import contextlib
+import functools
+import inspect
+import sys
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import keras
+
+from ..layer import BN_TYPES
+
+
+@functools.cache
+def _functional_type() -> Any:
+    x = keras.Input((1,), name="x")
+    return type(keras.Model(x, x, name="probe"))
+
+
+def has_graph(layer: Any) -> bool:
+    """Whether this is a model that computes exactly what its graph of layers says."""
+    base = keras.Sequential if isinstance(layer, keras.Sequential) else _functional_type()
+    if not isinstance(layer, base):
+        return False
+    if type(layer).call is not base.call or type(layer).__call__ is not base.__call__:
+        return False
+    return bool(getattr(layer, "inputs", None))
+
+
+def input_structure(model: keras.Model) -> Any:
+    """The symbolic inputs, nested as the model takes them."""
+    return model.inputs[0] if isinstance(model, keras.Sequential) else model.input
+
+
+def output_structure(model: keras.Model) -> Any:
+    """The symbolic outputs, nested as the model's graph gives them."""
+    if not isinstance(model, keras.Sequential):
+        return model.output
+    last = model.layers[-1].output
+    same = len(keras.tree.flatten(last)) == len(model.outputs)
+    return keras.tree.pack_sequence_as(last, model.outputs) if same else model.outputs
+
+
+def output_names(model: keras.Model) -> list[str]:
+    """The name of the layer behind each output."""
+    if isinstance(model, keras.Sequential):
+        return [model.layers[-1].name] * len(model.outputs)
+    return list(model.output_names)
+
+
+def input_layers(model: keras.Model) -> list[keras.layers.InputLayer]:
+    """The layer behind each of `model.inputs`. A Sequential model does not list its own."""
+    return [keras.Model(x, x, name="probe").layers[0] for x in model.inputs]
+
+
+def new_inputs(model: keras.Model) -> Any:
+    """Fresh inputs with the names, shapes, dtypes, flags and nesting of the model's own."""
+    inputs = []
+    for old, layer in zip(model.inputs, input_layers(model), strict=True):
+        inputs.append(keras.layers.InputLayer.from_config(layer.get_config()).output)
+        inputs[-1].name = old.name
+    return keras.tree.pack_sequence_as(input_structure(model), inputs)
+
+
+def is_standard(operation: Any) -> bool:
+    """Whether Keras itself defines this layer's or operation's class."""
+    return type(operation).__module__.startswith("keras.")
+
+
+@functools.cache
+def call_parameters(layer_type: Any) -> tuple[str, ...]:
+    """The names of the parameters of a layer class's `call`."""
+    return tuple(inspect.signature(layer_type.call).parameters)[1:]
+
+
+def walk(root: keras.Layer) -> Iterator[tuple[str, keras.Layer]]:
+    """Each layer in `root`, itself first, with its path below `root`."""
+    seen: set[int] = set()
+    stack: list[tuple[str, Any]] = [("", root)]
+    while stack:
+        prefix, item = stack.pop()
+        if id(item) in seen:
+            continue
+        seen.add(id(item))
+        if isinstance(item, keras.Layer):
+            path = prefix + item.name
+            yield path, item
+            prefix = "" if item is root else f"{path}/"
+            children = item.layers if has_graph(item) else list(vars(item).values())
+        else:
+            children = list(item.values() if isinstance(item, Mapping) else item)
+        containers = (keras.Layer, list, tuple, dict)
+        stack += [(prefix, child) for child in reversed(children) if isinstance(child, containers)]
+
+
+def batch_norms(root: keras.Layer) -> dict[str, keras.Layer]:
+    """Every built BN in `root`, ours or Keras's, subclasses too, by a path that is unique."""
+    found: dict[str, keras.Layer] = {}
+    for path, layer in walk(root):
+        if isinstance(layer, BN_TYPES) and layer.built:
+            found[f"{path}#{len(found)}" if path in found else path] = layer
+    return found
+
+
+@contextlib.contextmanager
+def building(layers: int) -> Iterator[None]:
+    """Make room for Keras, which recurses once per layer when it builds a model."""
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(limit + 2 * layers)
+    try:
+        with warnings.catch_warnings():
+            # Whatever Keras has to say about this graph, it said when the user built it.
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        sys.setrecursionlimit(limit)

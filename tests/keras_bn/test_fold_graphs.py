@@ -1,0 +1,210 @@
+import json
+
+import keras
+import numpy as np
+import pytest
+from keras import layers as L
+from keras import ops
+
+from keras_bn import BatchNorm, InputError, fold
+from keras_bn.graph.structure import batch_norms, building, is_standard, output_names, walk
+from tests.support import (
+    assert_same_outputs,
+    both_layers,
+    chain,
+    graph,
+    lifelike,
+    randomised,
+    sample,
+    tensorflow_only,
+)
+
+
+def checked_fold(model, kept=0, tolerance=1e-5):
+    x, config = sample(model), model.to_json()
+    result = fold(model)
+    assert len(result.report.kept) == len(batch_norms(result.model)) == kept
+    wanted, got = model(x), result.model(x)
+    keras.tree.assert_same_structure(wanted, got)
+    assert_same_outputs(wanted, got, tolerance)
+    for ends in ("inputs", "outputs"):
+        described = [[(t.shape, t.dtype) for t in getattr(m, ends)] for m in (model, result.model)]
+        assert described[0] == described[1]
+    assert [t.name for t in result.model.inputs] == [t.name for t in model.inputs]
+    assert output_names(result.model) == output_names(model)
+    assert model.to_json() == config
+    return result
+
+
+class Gain(L.Layer):
+    def __init__(self, power=1, **kwargs):
+        super().__init__(**kwargs)
+        self.power = power
+
+    def build(self, shape):
+        self.gain = self.add_weight(shape=shape[-1:], initializer="uniform")
+
+    def call(self, x):
+        return x**self.power + self.gain
+
+
+class ForgetfulGain(Gain):
+    def get_config(self):
+        return {"name": self.name}
+
+
+class Subclassed(keras.Model):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.dense, self.bn = L.Dense(4), BatchNorm(name="inner")
+
+    def call(self, x):
+        return self.bn(self.dense(x))
+
+
+@both_layers
+def test_result_is_a_sequential_of_standard_layers_that_trains_on_its_own(bn, tmp_path):
+    model = chain(
+        (4,), L.Dense(4, "relu", name="a"), bn(name="b"), L.Dense(4, "tanh", name="c"), bn(name="d")
+    )
+    result, before = checked_fold(model, kept=1), model.get_weights()
+    assert isinstance(result.model, keras.Sequential)
+    assert [layer.name for layer in result.model.layers] == ["a", "c", "d"]
+    assert all(is_standard(layer) for _, layer in walk(result.model))
+    report = json.loads(json.dumps(result.report.to_dict()))
+    assert (report["folded"], report["batch_norms"][0]["into"]) == (1, ["c"])
+    result.model.compile("sgd", "mse")
+    result.model.fit(sample(model), sample(model), verbose=0)
+    np.testing.assert_equal(model.get_weights(), before)
+
+
+def test_a_shared_layer_splits_only_where_its_calls_differ():
+    dense, bn = L.Dense(4), BatchNorm()
+    twins = graph((4,), lambda x: bn(dense(x)) * bn(dense(x * x)))
+    assert len(checked_fold(twins).model.weights) == 2
+    mixed = graph((4,), lambda x: [bn(dense(x)), dense(x * x), BatchNorm()(dense(-x))])
+    assert len(checked_fold(mixed).model.weights) == 6
+
+
+def test_nested_models_with_repeated_names():
+    def block(name):
+        layers = [BatchNorm(name="bn"), L.Lambda(ops.tanh, name="f"), L.Dense(4, name="d")]
+        return keras.Sequential(layers, name=name)
+
+    inner = graph(
+        (4,),
+        lambda x: [
+            y := block("a")(x),
+            BatchNorm()(block("b")(ops.sin(y) @ np.eye(4, dtype="float32"))),
+        ],
+    )
+    result = checked_fold(graph((4,), lambda x: inner(L.Dense(4, name="d")(x), training=False)))
+    assert f"{inner.name}/a/bn" in [outcome.name for outcome in result.report.folded]
+
+
+def test_a_nested_model_hands_training_down():
+    inner = chain((4,), L.Dense(4), BatchNorm())
+    model = graph((4,), lambda x: inner(x, training=True))
+    assert checked_fold(model, kept=1).report.kept[0].blocks[0].reason == "training_mode"
+    inner.trainable = False
+    checked_fold(model)
+
+
+def test_nested_ends_keywords_and_optional_inputs():
+    a, b = keras.Input((4,), name="a"), keras.Input((4,), name="b", optional=True)
+    y = BatchNorm(name="last")(inputs=L.Dense(4)(inputs=a))
+    model = randomised(keras.Model({"a": a, "b": b}, {"z": [y, L.Dense(2)(b)], "k": (y, a)}))
+    assert checked_fold(model).model.get_layer("b").optional
+
+
+def test_time_distributed():
+    residual = graph((4, 4), lambda x: x + BatchNorm()(L.Conv1D(4, 3, padding="same")(x)))
+    stepped = [L.TimeDistributed(layer) for layer in (residual, L.Dense(4), BatchNorm())]
+    model = chain((3, 4, 4), *stepped, L.ReLU(), BatchNorm(), L.TimeDistributed(L.Dense(2)))
+    assert len(checked_fold(model).report.folded) == 3
+
+
+def test_masks_still_reach_later_layers():
+    layers = [L.Embedding(5, 4, mask_zero=True), BatchNorm(), L.Dense(4, "tanh"), BatchNorm()]
+    checked_fold(chain((6,), *layers, L.LSTM(3), dtype="int32"))
+    checked_fold(graph((3, 4), lambda x: BatchNorm()(L.Dense(4)(x), mask=x[..., 0] > 0)))
+
+
+def test_layers_with_state_outside_their_config(rng):
+    normalization = L.Normalization()
+    normalization.adapt(rng.normal(3, 2, (20, 4)))
+    dense = L.Dense(4, activation=lambda x: x * x)
+    model = chain((4,), normalization, Gain(3), BatchNorm(), dense, ForgetfulGain(2, name="f"))
+    result = checked_fold(model)
+    assert result.report.shared_layers == ("f",)
+    assert len({id(w) for w in model.weights} & {id(w) for w in result.model.weights}) == 1
+
+
+@pytest.mark.parametrize(
+    ("policy", "tolerance"), [("mixed_float16", 5e-3), ("mixed_bfloat16", 4e-2)]
+)
+def test_mixed_precision_keeps_the_output_dtype(policy, tolerance):
+    keras.config.set_dtype_policy(policy)
+    inner = graph((4,), lambda x: BatchNorm()(x))
+    model = graph((4,), lambda x: BatchNorm(dtype="float32")(L.Dense(4)(inner(L.Dense(4)(x)))))
+    checked_fold(model, tolerance=tolerance)
+
+
+def test_a_subclassed_model_is_copied_whole():
+    model, x = Subclassed(name="net"), np.ones((2, 4), "float32")
+    model(x)
+    result = fold(randomised(model))
+    assert [str(outcome) for outcome in result.report.batch_norms] == ["kept: opaque at net"]
+    assert result.model is not model
+    assert_same_outputs(model(x), result.model(x), 0)
+    outer = checked_fold(chain((4,), model, L.Dense(3), BatchNorm()), kept=1)
+    assert outer.report.kept[0].name == "net/inner"
+
+
+def test_merged_bns_count_once():
+    model = chain((4,), L.ReLU(), BatchNorm(name="a", scale=False), BatchNorm(name="b"))
+    assert checked_fold(model, kept=1).report.folded[0].into == ("a",)
+
+
+@pytest.mark.parametrize(
+    ("weight", "value"), [("moving_mean", np.nan), ("gamma", np.inf), ("moving_variance", -1e-9)]
+)
+def test_broken_statistics_name_the_layer(weight, value):
+    model = chain((4,), L.Dense(1), BatchNorm(name="broken"))
+    getattr(model.layers[1], weight).assign([value])
+    with pytest.raises(InputError, match=f"'broken' has .*{weight}.*recalibrate"):
+        fold(model)
+
+
+def test_not_a_built_model():
+    with pytest.raises(InputError, match="no weights yet"):
+        fold(keras.Sequential([L.Dense(1)]))
+    with pytest.raises(InputError, match="received str"):
+        fold("model.keras")
+
+
+def test_names_stay_text():
+    assert "\x1b" not in str(fold(chain((4,), BatchNorm(name="\x1b[2J"))).report)
+
+
+@tensorflow_only
+def test_a_chain_deeper_than_the_recursion_limit():
+    with building(1200):
+        model = chain((4,), L.Dense(4), *(L.Identity() for _ in range(1200)), BatchNorm())
+    assert len(fold(model).report.folded) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "total", "kept"),
+    [
+        *[("ResNet50", 53, 0), ("MobileNetV2", 52, 0), ("EfficientNetB0", 49, 0)],
+        *[("Xception", 40, 0), ("InceptionV3", 94, 0), ("NASNetMobile", 192, 0)],
+        *[("ResNet50V2", 49, 17), ("DenseNet121", 121, 62)],
+    ],
+)
+def test_applications(name, total, kept):
+    options = {"weights": None, "input_shape": (96, 96, 3), "classifier_activation": None}
+    model = getattr(keras.applications, name)(**options)
+    result = checked_fold(lifelike(model, sample(model, 16)), kept, tolerance=1e-4)
+    assert len(result.report.batch_norms) == total
