@@ -62,7 +62,7 @@ class _Converter:
             return source
         if has_graph(source):
             return self.model(source)
-        x = args[0] if args else kwargs.get("inputs")
+        x: Any = args[0] if args else kwargs.get("inputs")
         if type(source) in BN_TYPES:
             return retype_batch_norm(source, BatchNorm, x.shape, source.name)
         if type(source) is keras.layers.TimeDistributed:

@@ -23,7 +23,7 @@ from .errors import InputError
 from .graph.copying import to_numpy
 from .graph.ir import Array, Node, Value
 from .graph.read import read
-from .graph.structure import batch_norms, has_graph, input_structure
+from .graph.structure import has_graph, input_structure
 from .layer import working_dtype
 
 CACHE_BYTES = 2**29

@@ -27,6 +27,11 @@ def fold(model: keras.Model) -> FoldResult:
 
     `model` is not changed. A BN that stays is a result, not an error: the report says why.
     """
+    return fold_and_rewrite(model)
+
+
+def fold_and_rewrite(model: keras.Model, *rewrites: Callable[[Graph], None]) -> FoldResult:
+    """`fold`, with further changes to the graph before it becomes a model again."""
     require_built(model)
     for path, layer in batch_norms(model).items():
         check_state(path, layer)
@@ -34,6 +39,8 @@ def fold(model: keras.Model) -> FoldResult:
         return _copy_whole(model)
     graph = read(model)
     outcomes = fold_graph(graph)
+    for rewrite in rewrites:
+        rewrite(graph)
     folded, shared = rebuild(graph)
     return FoldResult(folded, FoldReport(outcomes, tuple(shared)))
 
@@ -154,7 +161,8 @@ class _Folder:
             return Outcome(bn.path, False, blocks=tuple(self.blocks[bn].values()))
         direction, targets = self.moves[bn]
         # A BN that merged into another has gone wherever that one went.
-        into, stack = {}, targets[::-1]
+        into: dict[str, None] = {}
+        stack = targets[::-1]
         while stack:
             node = stack.pop()
             if node in self.moves:
@@ -176,7 +184,7 @@ def _mask_reader(bn: Node) -> Node | None:
         if node.kwargs.get("mask") is not None:
             continue
         if isinstance(layer, keras.Layer) and type(layer) not in BN_TYPES:
-            takes_mask = any(name.endswith("mask") for name in call_parameters(type(layer)))
+            takes_mask = any(name.endswith("mask") for name in call_parameters(layer))
             if takes_mask or isinstance(layer, _MASKED_MERGES) or not is_standard(layer):
                 return node
         stack += [user for value in node.outputs for user in value.uses]

@@ -85,11 +85,11 @@ class Graph:
 
     model: keras.Model
     inputs: list[Value]
-    calls: dict[int, Node]
+    calls: dict[Node, None]  # an ordered set
     sink: Node
 
     def __iter__(self) -> Iterator[Node]:
-        return iter(list(self.calls.values()))
+        return iter(list(self.calls))
 
     def bypass(self, node: Node) -> None:
         """Remove a node with one output, and hand its first input to its consumers."""
@@ -99,4 +99,9 @@ class Graph:
         for user in old.uses:
             user.inputs = [new if value is old else value for value in user.inputs]
         new.uses += old.uses
-        del self.calls[node.order]
+        del self.calls[node]
+
+    def insert_before(self, user: Node, node: Node) -> None:
+        nodes = list(self.calls)
+        nodes.insert(nodes.index(user), node)
+        self.calls = dict.fromkeys(nodes)

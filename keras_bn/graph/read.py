@@ -18,7 +18,7 @@ def read(model: keras.Model, *, open_time_distributed: bool = True) -> Graph:
     inputs = [Value(tuple(x.shape), x.dtype) for x in model.inputs]
     outputs = reader.body(model, inputs, "", None)
     sink = reader.add(None, "output", [outputs], {}, [])
-    del reader.calls[sink.order]
+    del reader.calls[sink]
     return Graph(model, inputs, reader.calls, sink)
 
 
@@ -46,7 +46,7 @@ def symbol(value: Value) -> keras.KerasTensor:
 class _Reader:
     def __init__(self, open_time_distributed: bool) -> None:
         self.open_time_distributed = open_time_distributed
-        self.calls: dict[int, Node] = {}
+        self.calls: dict[Node, None] = {}
 
     def add(self, operation: Any, path: str, args: Any, kwargs: Any, results: list[Any]) -> Node:
         """Append a call whose arguments hold Values, and whose outputs look like `results`."""
@@ -60,7 +60,7 @@ class _Reader:
 
         # The first parameter comes first, also where it was passed by keyword.
         if not args and isinstance(operation, keras.Layer):
-            first = call_parameters(type(operation))[0]
+            first = call_parameters(operation)[0]
             if first in kwargs:
                 args = (kwargs.pop(first),)
         args, kwargs = tree.map_structure(to_slot, args), tree.map_structure(to_slot, kwargs)
@@ -70,7 +70,7 @@ class _Reader:
         ]
         for value in inputs:
             value.uses.append(node)
-        self.calls[node.order] = node
+        self.calls[node] = None
         return node
 
     def body(
@@ -116,7 +116,7 @@ class _Reader:
             if wrapper and self.open_time_distributed and isinstance(args[0], Value):
                 return self.time_distributed(operation, path, args[0], results, training)
         # Inlining removes the model that would have handed `training` down.
-        if training is not None and "training" in call_parameters(type(operation)):
+        if training is not None and "training" in call_parameters(operation):
             kwargs["training"] = training
         return self.add(operation, path, args, kwargs, results).outputs
 

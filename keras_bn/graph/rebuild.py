@@ -175,5 +175,7 @@ class _Builder:
 
 def _same(a: Edit | None, b: Edit | None) -> bool:
     """Calls of one layer stay shared if they were edited alike."""
+    if a and b and a.config.get("strides") != b.config.get("strides"):
+        return False
     left, right = _weights(a), _weights(b)
     return len(left) == len(right) and all(map(np.array_equal, left, right))

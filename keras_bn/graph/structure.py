@@ -69,10 +69,9 @@ def is_standard(operation: Any) -> bool:
     return type(operation).__module__.startswith("keras.")
 
 
-@functools.cache
-def call_parameters(layer_type: Any) -> tuple[str, ...]:
-    """The names of the parameters of a layer class's `call`."""
-    return tuple(inspect.signature(layer_type.call).parameters)[1:]
+def call_parameters(layer: Any) -> tuple[str, ...]:
+    """The names of the parameters of a layer's or operation's `call`."""
+    return tuple(inspect.signature(type(layer).call).parameters)[1:]
 
 
 def walk(root: keras.Layer) -> Iterator[tuple[str, keras.Layer]]:

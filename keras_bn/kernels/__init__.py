@@ -7,6 +7,6 @@ from .portable import Moments, Tensor
 if keras.config.backend() == "tensorflow":
     from .tensorflow import moments, normalize, replica_sum
 else:
-    from .portable import moments, normalize, replica_sum  # type: ignore[assignment]
+    from .portable import moments, normalize, replica_sum
 
 __all__ = ["Moments", "Tensor", "moments", "normalize", "replica_sum"]

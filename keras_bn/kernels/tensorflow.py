@@ -64,7 +64,7 @@ def normalize(
     # With one or two channels the fused ops leave the vector units idle.
     fused = size >= LARGE and x.shape[axis] > 2 and x.dtype == tf.float32
     kernel = _large if fused else _small
-    y, mean, variance = tf.custom_gradient(lambda *args: kernel(*args, axis, epsilon))(
+    y, mean, variance = tf.custom_gradient(lambda x, g, b: kernel(x, g, b, axis, epsilon))(
         x, tf.convert_to_tensor(gamma), tf.convert_to_tensor(beta)
     )
     # The gradients below are those of y alone.

@@ -39,16 +39,12 @@ def state(node: Node) -> Group:
     return only_group(node.edit) if node.edit else layer_state(node.operation)
 
 
-def _shaped(node: Node, scale: np.ndarray, shift: np.ndarray) -> Affine:
-    shape = [1] * len(node.inputs[0].shape)
-    shape[node.operation.axis] = -1
-    return Affine.of(scale.reshape(shape), shift.reshape(shape))
-
-
 def as_affine(node: Node) -> Affine:
     gamma, beta, mean, variance = state(node).values()
     scale = gamma / np.sqrt(variance + node.operation.epsilon)
-    return _shaped(node, scale, beta - mean * scale)
+    shape = [1] * len(node.inputs[0].shape)
+    shape[node.operation.axis] = -1
+    return Affine.of(scale.reshape(shape), (beta - mean * scale).reshape(shape))
 
 
 def _merged(node: Node, affine: Affine) -> Edit:

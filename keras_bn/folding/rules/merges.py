@@ -46,7 +46,7 @@ def _join(node: Node, carried: Carried) -> Affine:
     common = np.max([affine.scale.shape for affine in affines], 0)
 
     def joined(arrays: list[Array]) -> Array:
-        shapes = [(*common[:axis], size, *common[axis + 1 :]) for size in sizes]
+        shapes: list[Any] = [(*common[:axis], size, *common[axis + 1 :]) for size in sizes]
         return np.concatenate(list(map(np.broadcast_to, arrays, shapes)), axis)
 
     return Affine.of(joined([a.scale for a in affines]), joined([a.shift for a in affines]))

@@ -23,10 +23,13 @@ def refuse(reason: Reason) -> Callable[..., NoReturn]:
     return rule
 
 
+_NO_RULE = refuse(Reason.NO_RULE)
+
+
 @dataclass(frozen=True)
 class Rule:
-    backward: Backward = refuse(Reason.NO_RULE)
-    forward: Forward = refuse(Reason.NO_RULE)
+    backward: Backward = _NO_RULE
+    forward: Forward = _NO_RULE
 
 
 def first(carried: Carried) -> Affine:
