@@ -18,3 +18,23 @@ def seeded():
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture(scope="session")
+def fashion_folder(tmp_path_factory):
+    from tests import fashion
+
+    if not fashion.DEBIAN.exists():
+        pytest.skip("needs Debian's dataset-fashion-mnist")
+    fashion.prepare(folder := tmp_path_factory.mktemp("tfds"), train=300, test=100)
+    return folder
+
+
+@pytest.fixture
+def fashion_mnist(fashion_folder, monkeypatch):
+    """tensorflow-datasets, offline, with a small part of Fashion-MNIST prepared."""
+    from tests import fashion
+
+    with fashion.offline():
+        monkeypatch.setattr("tensorflow_datasets.core.constants.DATA_DIR", str(fashion_folder))
+        yield

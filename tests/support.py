@@ -75,6 +75,9 @@ def lifelike(model, x):
         if layer.scale:
             layer.gamma.assign(rng.uniform(0.2, 0.6, tuple(layer.gamma.shape)))
         layer.beta.assign(rng.normal(0.2, 0.3, tuple(layer.beta.shape)))
+    for weight in model.weights:
+        if weight.name == "bias":
+            weight.assign(rng.normal(0, 0.1, tuple(weight.shape)))
     recalibrate(model, x, exact=False, verbose=0)
     return model
 

@@ -1,0 +1,64 @@
+"""Rewrite tf2onnx's output into the standard ops that onnxruntime runs fastest.
+
+onnxruntime's own basic level does the general work: it folds constants, cancels transposes and
+fuses biases. tf2onnx's optimiser is slower at that, and crashes on some graphs.
+"""
+
+from pathlib import Path
+
+import onnx_ir as ir
+from onnx_ir.passes import common
+from onnxscript.optimizer import fold_constants
+from onnxscript.rewriter import RewriteRuleSet
+from onnxscript.rewriter.pattern import RewriteRule
+
+from ..runtime import Level, session
+from . import activations, normalization, pooling
+from .constants import array
+from .squeezes import sink_squeezes
+from .windows import mend_windows
+
+
+def rewrite(model: ir.Model, rules: list[RewriteRule]) -> None:
+    RewriteRuleSet(rules, commute=True).apply_to_model(model)
+    common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    common.RemoveUnusedNodesPass()(model)
+
+
+def _makes_integers(node: ir.Node) -> bool:
+    integers = (ir.DataType.INT32, ir.DataType.INT64)
+    return all(value is None or value.dtype in integers for value in node.inputs)
+
+
+def _constants_last(graph: ir.Graph) -> None:
+    """onnxruntime fuses a constant into a convolution only if it is the second operand."""
+    for node in graph:
+        if node.op_type in ("Add", "Mul") and array(node.inputs[0]) is not None:
+            for index, value in enumerate(node.inputs[::-1]):
+                node.replace_input_with(index, value)
+
+
+def _simplified(model: ir.Model, scratch: Path) -> ir.Model:
+    ir.save(model, scratch)
+    session(scratch, Level.ORT_ENABLE_BASIC, save_to=scratch.with_suffix(".basic"))
+    scratch.with_suffix(".basic").replace(scratch)
+    return ir.load(scratch, format="protobuf")
+
+
+def optimise(model: ir.Model, path: Path) -> None:
+    """Write the optimised `model` to `path`."""
+    common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    common.IdentityEliminationPass()(model)
+    # Axes and pads arrive as casts of constants, which hide them from the patterns below.
+    fold_constants(model, should_fold=_makes_integers)
+    common.ShapeInferencePass(check_type=False, strict_mode=False)(model)
+    mend_windows(model.graph)
+    _constants_last(model.graph)
+    sink_squeezes(model.graph)
+    rewrite(model, [*activations.RULES, *pooling.EARLY_RULES])
+    model = _simplified(model, path)
+    common.ShapeInferencePass(check_type=False, strict_mode=False)(model)
+    rewrite(model, [*normalization.RULES, *pooling.RULES])
+    # onnxruntime lists all its own domains, used or not.
+    common.RemoveUnusedOpsetsPass()(model)
+    ir.save(model, path)

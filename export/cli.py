@@ -1,0 +1,146 @@
+"""The keras-bn command. Exit status: 0 fine, 1 a check failed, 2 bad usage or input."""
+
+import argparse
+import contextlib
+import gc
+import json
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, TextIO
+
+from .errors import CheckFailed
+from .options import DEFAULT_FORMATS, FILE_NAMES
+
+
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser(
+        prog="keras-bn",
+        description="Fold batch normalization, export, and check the files.",
+        epilog="Exit status: 0 fine, 1 a check failed, 2 bad usage or input.",
+    )
+    commands = top.add_subparsers(dest="command", required=True)
+
+    def command(name: str, summary: str) -> Callable[..., Any]:
+        add = commands.add_parser(name, help=summary, description=summary).add_argument
+        add("model", metavar="MODEL", type=Path, help="a .keras or .h5 file")
+        add("--data", help="real inputs: x.npy, x.npz, x.npz:KEY or tfds:NAME[:SPLIT]")
+        add("--json", action="store_true", help="print the report as JSON")
+        add(
+            "--import",
+            dest="modules",
+            metavar="MODULE",
+            action="append",
+            default=[],
+            help="a module or .py file that defines custom layers; may be repeated",
+        )
+        add("--unsafe", action="store_true", help="load Python lambdas, which runs the file's code")
+        if name != "inspect":
+            add("--tolerance", type=float, help="of the output's size; 1e-4 for float32 by default")
+        return add
+
+    add = command("export", "fold, write ONNX and a SavedModel, and check them")
+    add("-o", "--output", metavar="DIR", type=Path, required=True, help="the folder to write to")
+    add(
+        "--format", nargs="+", action="extend", choices=FILE_NAMES, help="default: onnx saved_model"
+    )
+    add("--int8", action="store_true", help="also write model.int8.onnx; needs --data")
+    add(
+        "--int8-tolerance", type=float, help="share of changed answers, or relative error, to allow"
+    )
+    add = command("verify", "check a file from any exporter against the model")
+    add(
+        "artifact", metavar="ARTIFACT", type=Path, help=".onnx, SavedModel, .keras or export folder"
+    )
+    add = command("inspect", "list each BN, whether it folds, and what is wrong with it")
+    add("--plot", metavar="FILE", type=Path, help="draw stored against measured statistics")
+    return top
+
+
+@contextlib.contextmanager
+def _libraries_silenced() -> Iterator[TextIO]:
+    """Discard what libraries print, and yield the real standard error.
+
+    TensorFlow's C++ code logs before it reads any setting, so the descriptor itself has to move.
+    """
+    sys.stderr.flush()
+    with (
+        os.fdopen(os.dup(2), "w", errors="backslashreplace") as real,
+        Path(os.devnull).open("w") as sink,
+    ):
+        os.dup2(sink.fileno(), 2)
+        try:
+            with contextlib.redirect_stdout(sink), contextlib.redirect_stderr(sink):
+                yield real
+        finally:
+            os.dup2(real.fileno(), 2)
+
+
+def _execute(options: argparse.Namespace, progress: Callable[[str], None]) -> Any:
+    from . import loading, pipeline
+
+    loading.import_modules(options.modules)
+    model = loading.load_model(options.model, safe_mode=not options.unsafe)
+    shared = {"data": options.data, "progress": progress}
+    if options.command == "inspect":
+        from .inspection import inspect
+
+        return inspect(model, plot=options.plot, **shared)
+    if options.command == "verify":
+        return pipeline.verify(model, options.artifact, tolerance=options.tolerance, **shared)
+    pipeline.refuse_to_replace(options.model, options.output)
+    return pipeline.export(
+        model,
+        options.output,
+        formats=options.format or DEFAULT_FORMATS,
+        tolerance=options.tolerance,
+        int8=options.int8,
+        int8_tolerance=options.int8_tolerance,
+        **shared,
+    )
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = parser().parse_args(arguments)
+    start = time.monotonic()
+    with _libraries_silenced() as terminal:
+
+        def progress(step: str) -> None:
+            print(f"[{time.monotonic() - start:5.1f} s] {step}", file=terminal, flush=True)
+
+        progress("Loading TensorFlow and the model")
+        from keras_bn import InputError
+        from keras_bn.text import printable
+
+        try:
+            outcome = _execute(options, progress)
+        except (CheckFailed, InputError) as error:
+            outcome = error
+    if not isinstance(outcome, Exception):
+        print(json.dumps(outcome.to_dict(), indent=2) if options.json else outcome)
+        return 0 if outcome.ok else 1
+    print("error:", "\n".join(map(printable, str(outcome).split("\n"))), file=sys.stderr)
+    if options.json:
+        print(json.dumps({"ok": False, "error": str(outcome), **vars(outcome)}, indent=2))
+    return 1 if isinstance(outcome, CheckFailed) else 2
+
+
+def run() -> None:
+    """`main` as a process of its own."""
+    os.environ["KERAS_BACKEND"] = "tensorflow"
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    # An export that is told to stop cleans up as it does after Ctrl-C.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Importing TensorFlow makes millions of objects that live to the end; scanning them is waste.
+    gc.set_threshold(200_000, 50, 100)
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        status = main()
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        status = 130
+    gc.freeze()
+    sys.exit(status)

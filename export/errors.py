@@ -1,0 +1,18 @@
+"""The error for a file that does not do what the model does, and short accounts of others."""
+
+import re
+
+
+class CheckFailed(Exception):
+    """`stage` is "fold", "conversion" or "int8"; `layer` is the first that differs, if known."""
+
+    def __init__(self, message: str, stage: str = "conversion", layer: str | None = None) -> None:
+        super().__init__(message)
+        self.stage, self.layer = stage, layer
+
+
+def gist(error: BaseException) -> str:
+    """A library's error in one line, without the colours and dumps that Keras adds."""
+    text = re.sub(r"\x1b\[\d+m|\{\{.*?\}\}|Exception encountered when calling \S+", "", str(error))
+    text = " ".join(re.split("Arguments received by|Full object config|config=", text)[0].split())
+    return (text if len(text) <= 240 else f"{text[:240]}...") or type(error).__name__

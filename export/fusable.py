@@ -1,0 +1,78 @@
+"""Spell layers in the ops that TensorFlow's graph optimiser fuses, while a model is traced."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import keras
+import tensorflow as tf
+from keras import activations, layers
+
+from keras_bn.folding.rules.batch_norms import layer_state
+from keras_bn.graph.structure import walk
+
+_CONVOLUTIONS = (layers.Conv2D, layers.DepthwiseConv2D, layers.SeparableConv2D)
+
+
+# Only spelled like this do they fuse into the convolution before them.
+_ACTIVATIONS = {
+    activations.hard_silu: lambda x: x * tf.nn.relu6(x + 3) * (1 / 6),
+    activations.silu: lambda x: x * tf.sigmoid(x),
+}
+
+
+def _batch_norm(layer: keras.Layer) -> dict[str, Any]:
+    """One pass together with the next ReLU, where Mul and Add make three."""
+    original = layer.call
+
+    with tf.init_scope():
+        state = [v.astype("float32") for v in layer_state(layer).values()]
+
+    def call(inputs: tf.Tensor, training: Any = None, mask: Any = None) -> tf.Tensor:
+        if training or inputs.shape.rank != 4 or layer.axis % 4 != 3 or inputs.dtype != tf.float32:
+            return original(inputs, training=training, mask=mask)
+        # The optimiser splits this op into Mul and Add again if it sees constants.
+        gamma, beta, mean, variance = (
+            tf.compat.v1.placeholder_with_default(v, v.shape) for v in state
+        )
+        return tf.raw_ops.FusedBatchNormV3(
+            x=inputs,
+            scale=gamma,
+            offset=beta,
+            mean=mean,
+            variance=variance,
+            epsilon=layer.epsilon,
+            is_training=False,
+        )[0]
+
+    return {"call": call}
+
+
+def _changes(layer: keras.Layer) -> dict[str, Any]:
+    kind = type(layer)
+    if layer.compute_dtype != "float32":
+        return {}
+    if kind is layers.BatchNormalization and layer.built:
+        return _batch_norm(layer)
+    if kind not in (*_CONVOLUTIONS, layers.Activation):
+        return {}
+    if isinstance(layer.activation, keras.Layer):
+        return {}
+    activation = _ACTIVATIONS.get(layer.activation, layer.activation)
+    if kind in _CONVOLUTIONS and layer.use_bias and layer.data_format == "channels_last":
+        # Keras adds a reshaped bias, which fewer patterns recognise than BiasAdd.
+        return {
+            "use_bias": False,
+            "activation": lambda y: activation(tf.nn.bias_add(y, layer.bias)),
+        }
+    return {"activation": activation}
+
+
+@contextlib.contextmanager
+def fusable(model: keras.Model) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for _, layer in list(walk(model)):
+            if changes := _changes(layer):
+                stack.enter_context(mock.patch.multiple(layer, **changes))
+        yield

@@ -1,0 +1,33 @@
+"""onnxruntime sessions as this package opens them."""
+
+from pathlib import Path
+from typing import Any
+
+import onnxruntime
+from onnxruntime.capi import onnxruntime_pybind11_state as errors
+
+PRODUCER = "keras-bn"
+Level = onnxruntime.GraphOptimizationLevel
+# They have no common base class but Exception.
+RUNTIME_ERRORS = (
+    errors.Fail,
+    errors.InvalidArgument,
+    errors.InvalidGraph,
+    errors.NotImplemented,
+    errors.RuntimeException,
+)
+
+
+def session(
+    model: Path | bytes, level: Any = Level.ORT_ENABLE_ALL, save_to: Path | None = None
+) -> onnxruntime.InferenceSession:
+    """A quiet session on the CPU, which writes the graph it would run to `save_to`."""
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    options.graph_optimization_level = level
+    # Spinning threads would take the cores from TensorFlow, which runs in between.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    if save_to:
+        options.optimized_model_filepath = str(save_to)
+        options.add_session_config_entry("session.disable_prepacking", "1")
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])

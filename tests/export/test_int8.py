@@ -1,0 +1,112 @@
+import json
+
+import numpy as np
+import onnx
+import pytest
+from keras import layers as L
+
+from keras_bn import BatchNorm, InputError
+from keras_bn_export import CheckFailed, agreement, export, runtime
+from keras_bn_models import cnn, load_data
+from tests.export.judge import op_types, run_onnx
+from tests.support import chain, lifelike
+
+ONNX = {"formats": ["onnx"], "int8": True}
+
+
+@pytest.fixture(scope="module")
+def trained():
+    import keras
+
+    keras.utils.set_random_seed(0)
+    model, digits = cnn(), load_data()
+    model.fit(digits.x_train[:2048], digits.y_train[:2048], verbose=0)
+    return model, digits
+
+
+def running(path):
+    runtime.session(path, save_to=path.with_name("running.onnx"))
+    return op_types(path.with_name("running.onnx"))
+
+
+def test_a_classifier(trained, tmp_path):
+    model, digits = trained
+    report = export(model, tmp_path, data=digits.x_train[:600], **ONNX)
+    assert (report.int8.calibration_rows, report.int8.judged_rows) == (256, 344)
+    assert report.int8.size_ratio < 0.3
+    assert "top-1 agreement" in str(report)
+    assert json.loads((tmp_path / "report.json").read_text())["int8"]["speedup"].keys() == {
+        "batch 1",
+        "batch 64",
+    }
+    x, path = digits.x_test.astype("float32"), tmp_path / "model.int8.onnx"
+    assert (run_onnx(path, x)[0].argmax(1) == np.argmax(model(x), 1)).mean() > 0.98
+    weights = [onnx.numpy_helper.to_array(t) for t in onnx.load(path).graph.initializer]
+    assert max(np.abs(w).max() for w in weights if w.dtype == "int8") <= 64, "no saturation"
+    assert running(path).count("QLinearConv") == 3
+    exact = (tmp_path / "model.onnx").read_bytes()
+    export(model, tmp_path, formats=["onnx"])
+    assert not path.exists()
+    assert len((tmp_path / "model.onnx").read_bytes()) == pytest.approx(len(exact), rel=0.001)
+
+
+def test_data_that_will_not_do(trained, tmp_path):
+    model, digits = trained
+    for data, message in [
+        (None, "needs real inputs"),
+        (digits.x_test[:20], "20 rows of data are too few"),
+        (digits.x_test / 255, "scaled differently"),
+        (digits.x_test * 255.0, "scaled differently"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            export(model, tmp_path, data=data, **ONNX)
+
+
+def test_kept_bns_and_hard_swish_run_in_int8(tmp_path, rng):
+    x = rng.normal(size=(200, 8, 8, 4)).astype("float32")
+    layers = [L.Conv2D(8, 3, activation="hard_silu"), L.Conv2D(8, 1, activation="relu")]
+    layers += [BatchNorm(), L.Conv2D(4, 3, padding="same")]
+    report = export(
+        lifelike(chain((8, 8, 4), *layers), x), tmp_path, data=x, int8_tolerance=0.1, **ONNX
+    )
+    assert report.int8.agreement is None
+    found = [op for op in running(tmp_path / "model.int8.onnx") if op != "Transpose"][1:-1]
+    assert found == ["QLinearConv", "QLinearAdd", "QLinearMul", *["QLinearConv"] * 3]
+
+
+def test_a_sensitive_layer_stays_in_float32(tmp_path, rng):
+    """One feature is a thousand times the others, so eight bits lose those."""
+    names = ("first", "second", "third", "fourth")
+    model = chain((8,), *(L.Dense(8, kernel_initializer="orthogonal", name=n) for n in names))
+    units = np.array([1000] + [1] * 7)
+    model.layers[0].kernel.assign(model.layers[0].kernel / units[:, None])
+    report = export(model, tmp_path, data=rng.normal(size=(400, 8)) * units, **ONNX)
+    assert report.int8.float32_layers == ("first",)
+    assert report.int8.error < 0.05
+    assert running(tmp_path / "model.int8.onnx").count("QGemm") == 3
+
+
+def test_a_missed_threshold_writes_nothing(saved, model, tmp_path, command, rng):
+    x = rng.normal(size=(100, 4))
+    with pytest.raises(CheckFailed, match="relative error on 50 held-out rows.*even with"):
+        export(model, tmp_path / "out", data=x, int8_tolerance=1e-6, **ONNX)
+    np.save(tmp_path / "x.npy", x)
+    options = (
+        "--int8",
+        "--int8-tolerance",
+        "1e-6",
+        "--data",
+        tmp_path / "x.npy",
+        "--format",
+        "onnx",
+    )
+    assert command("export", saved, "-o", tmp_path / "out", *options)[0] == 1
+    assert not (tmp_path / "out").exists()
+
+
+def test_near_ties_are_excused_but_not_in_a_model_of_nothing_but_ties():
+    wanted = np.array([[0.51, 0.49], [0.9, 0.1], [0.01, 0.99], [0.99, 0.01]])
+    got = np.array([[0.49, 0.51], [0.4, 0.6], [0.01, 0.99], [0.99, 0.01]])
+    assert agreement.change(wanted, got, squashed=True) == agreement.Change(0.25, 0.5)
+    assert agreement.change(wanted[:, 1:], got[:, 1:], squashed=True) == agreement.Change(0.25, 0.5)
+    assert agreement.change(wanted[:1], got[:1], squashed=True).error == 1
