@@ -5,8 +5,6 @@ import resource
 import subprocess
 import sys
 
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-
 import keras
 import numpy as np
 from keras import layers
@@ -118,7 +116,7 @@ def kernel():
         steps = {k: tensorflow_step(bn(axis=axis), shape, training) for k, bn in LAYERS.items()}
         steps["xla"] = tensorflow_step(LAYERS["keras"](axis=axis), shape, training, jit=True)
         steps["torch"] = native_step(shape, axis, training)
-        ms = race(steps, rounds=11)
+        ms = race(steps)
         ratios += [ms["keras"] / ms["ours"]] * (case == "large")
         ratio = times(ms["keras"] / ms["ours"])
         row(case, label(shape), ms["keras"], ms["ours"], ratio, ms["xla"], ms["torch"])
@@ -160,7 +158,7 @@ def epoch(network, bn, batch=64):
 def fit():
     header("One `fit` step at batch 64, ms", "Network", "Keras", "Ours", "Speed-up")
     for network, (_, steps) in NETWORKS.items():
-        ms = race({bn: epoch(network, bn) for bn in LAYERS}, rounds=5)
+        ms = race({bn: epoch(network, bn) for bn in LAYERS}, rounds=7)
         row(network, ms["keras"] / steps, ms["ours"] / steps, times(ms["keras"] / ms["ours"]))
 
 

@@ -4,7 +4,7 @@ import statistics
 import time
 
 
-def race(contenders, seconds=2.0, rounds=7):
+def race(contenders, seconds=2.0, rounds=15):
     """The median milliseconds per call of each function, taking turns so that noise hits all."""
     calls = {}
     for name, function in contenders.items():
@@ -18,7 +18,7 @@ def race(contenders, seconds=2.0, rounds=7):
     for _ in range(rounds):
         for name, function in contenders.items():
             # Thread pools spin for a while after their last job; let the previous one rest.
-            time.sleep(0.03)
+            time.sleep(0.015)
             function()
             start = time.perf_counter()
             for _ in range(calls[name]):
