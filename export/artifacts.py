@@ -31,8 +31,8 @@ class Artifact(Protocol):
 
 def _ordered(names: list[str], ports: tuple[Port, ...]) -> list[str]:
     """The file's names in the model's order: by name if they all match, else as they stand."""
-    wanted = [port.name for port in ports]
-    return wanted if sorted(names) == sorted(wanted) else names
+    options = [port.name for port in ports], [port.key for port in ports]
+    return next((wanted for wanted in options if sorted(wanted) == sorted(names)), names)
 
 
 class OnnxFile:
@@ -111,7 +111,7 @@ class SavedModelFolder:
     def _names_are_known(self) -> bool:
         """Another exporter's signature may have names of its own, which say nothing of order."""
         names = set(self.signature.structured_input_signature[1])
-        known = len(names) == 1 or names == {port.name for port in self.inputs.ports}
+        known = len(names) == 1 or names == {port.key for port in self.inputs.ports}
         return known or not hasattr(self.loaded, "serve")
 
     def inner_tensors(self, arrays: Arrays) -> Iterator[Any]:

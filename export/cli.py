@@ -2,9 +2,11 @@
 
 import argparse
 import contextlib
+import ctypes
 import gc
 import json
 import os
+import platform
 import signal
 import sys
 import time
@@ -128,14 +130,23 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 1 if isinstance(outcome, CheckFailed) else 2
 
 
+def _tune_memory() -> None:
+    """Settings for a short process that copies large arrays."""
+    # Importing TensorFlow makes millions of objects that live to the end; scanning them is waste.
+    gc.set_threshold(200_000, 50, 100)
+    if platform.libc_ver()[0] == "glibc":
+        # Reuse freed blocks: handing them back makes each new array fault its pages in again.
+        for option in (-1, -3):  # M_TRIM_THRESHOLD, M_MMAP_THRESHOLD
+            ctypes.CDLL(None).mallopt(option, 2**30)
+
+
 def run() -> None:
     """`main` as a process of its own."""
     os.environ["KERAS_BACKEND"] = "tensorflow"
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     # An export that is told to stop cleans up as it does after Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    # Importing TensorFlow makes millions of objects that live to the end; scanning them is waste.
-    gc.set_threshold(200_000, 50, 100)
+    _tune_memory()
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         status = main()

@@ -91,6 +91,14 @@ def _conv_transpose(new: _Replacement, sizes: str, kernel: str, x: str, *bias: s
     return new.op("Transpose", y, perm=[0, *range(2, rank + 2), 1]) if last else y
 
 
+def _bucketize(new: _Replacement, x: str) -> str:
+    """How many of the boundaries each value has reached."""
+    boundaries = new.constant(new.node.get_attr("boundaries").floats, np.float32)
+    column = new.op("Unsqueeze", new.op("Cast", x, to=TensorProto.FLOAT), new.integers([-1]))
+    reached = new.op("Cast", new.op("GreaterOrEqual", column, boundaries), to=TensorProto.INT32)
+    return new.op("ReduceSum", reached, new.integers([-1]), keepdims=0)
+
+
 def _sign_bits(new: _Replacement, x: str) -> str:
     """Keras's argmax reads the sign bit, to tell -0.0 from 0.0; x + 1 / x has that sign too."""
     for user in new.graph.find_output_consumers(new.node.output[0]):
@@ -125,6 +133,7 @@ def handlers(tables: Tables) -> dict[str, Any]:
     """tf2onnx's `custom_op_handlers`."""
     builders: dict[str, Callable[..., str]] = {
         "Bitcast": _sign_bits,
+        "Bucketize": _bucketize,
         "Conv2DBackpropInput": _conv_transpose,
         "Conv3DBackpropInputV2": _conv_transpose,
         "Erfc": _erfc,

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from keras_bn import InputError, fold
 from keras_bn.folding.driver import fold_and_rewrite, require_built
-from keras_bn.graph.structure import is_standard, walk
+from keras_bn.graph.copying import known_classes
 
 from . import data as example_data
 from . import onnx_writer, publishing
@@ -55,15 +55,23 @@ def _check_tolerance(name: str, value: float | None) -> None:
 
 
 class _Job:
-    """One model, with all that is needed to judge files against it."""
+    """One model, with all that is needed to judge files against it.
+
+    `lighter` may be its folded copy, which gives the outputs' shapes in less time.
+    """
 
     def __init__(
-        self, model: keras.Model, inputs: Inputs, data: Arrays | None, tolerance: float | None
+        self,
+        model: keras.Model,
+        inputs: Inputs,
+        data: Arrays | None,
+        tolerance: float | None,
+        lighter: keras.Model | None = None,
     ) -> None:
         self.model, self.inputs, self.tolerance = model, inputs, tolerance
         rows = max(CHECKED_ROWS, inputs.ports[0].shape[0] or 0)
         self.reference = Reference(model, inputs, data and [x[:rows] for x in data])
-        self.outputs = outputs_of(model, inputs, traced_outputs(model, inputs))
+        self.outputs = outputs_of(model, inputs, traced_outputs(lighter or model, inputs))
         self.verifiers: dict[float, Verifier] = {}
 
     def verifier(self, at_best: str) -> Verifier:
@@ -74,20 +82,18 @@ class _Job:
             self.verifiers[tolerance] = Verifier(self.reference, self.outputs, tolerance)
         return self.verifiers[tolerance]
 
-    def check(self, path: Path, load: Callable[[], Artifact], at_best: str) -> CheckedFile:
+    def check(self, path: Path, kind: str, at_best: str, *, trusted: bool) -> CheckedFile:
+        """`at_best` is the most precise dtype that the file may be expected to compute in."""
+
+        def load() -> Artifact:
+            if kind != "keras":
+                reader = OnnxFile if kind == "onnx" else SavedModelFolder
+                return reader(path, self.inputs, self.outputs)
+            with known_classes(self.model):
+                return KerasModel(load_model(path, safe_mode=not trusted), self.inputs)
+
         verifier = self.verifier(at_best)
         return CheckedFile.of(path, verifier.check(path.name, load), verifier.tolerance)
-
-    def check_file(self, path: Path, kind: str, at_best: str = "float64") -> CheckedFile:
-        if kind == "keras":
-            return self.check(path, lambda: KerasModel(self._reloaded(path), self.inputs), at_best)
-        reader = OnnxFile if kind == "onnx" else SavedModelFolder
-        return self.check(path, lambda: reader(path, self.inputs, self.outputs), at_best)
-
-    def _reloaded(self, path: Path) -> keras.Model:
-        classes = {type(x).__name__: type(x) for _, x in walk(self.model) if not is_standard(x)}
-        with keras.saving.custom_object_scope(classes):
-            return load_model(path)
 
     def report(self, files: Sequence[CheckedFile], **parts: Any) -> Report:
         shapes = tuple(tuple(x.shape for x in case.inputs) for case in self.reference.cases)
@@ -140,7 +146,7 @@ def export(
         progress("Folding")
         result = fold_and_rewrite(original, speed_up)
         progress("Running the original model")
-        job = _Job(original, inputs, rows, tolerance)
+        job = _Job(original, inputs, rows, tolerance, result.model)
         files, notes = [], []
         for kind in wanted:
             path = stage / FILE_NAMES[kind]
@@ -149,7 +155,9 @@ def export(
             notes += [f"{path.name} computes in float32 where the model uses {d}." for d in lowered]
             progress(f"Checking {path.name}")
             try:
-                files.append(job.check_file(path, kind, "float32" if lowered else "float64"))
+                files.append(
+                    job.check(path, kind, "float32" if lowered else "float64", trusted=True)
+                )
             except CheckFailed as failure:
                 raise _with_stage(job, result.model, failure) from None
         report = job.report(files, fold=result.report, notes=tuple(notes))
@@ -220,7 +228,9 @@ def verify(
     for path, kind in targets.items():
         progress(f"Checking {path.name}")
         # An ONNX file may well compute a float64 model in float32.
-        files.append(job.check_file(path, kind, "float32" if kind == "onnx" else "float64"))
+        files.append(
+            job.check(path, kind, "float32" if kind == "onnx" else "float64", trusted=False)
+        )
     return job.report(files)
 
 

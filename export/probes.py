@@ -1,6 +1,7 @@
 """Seeded inputs that suit a model's dtypes, ranges and free axes."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,7 +19,9 @@ from .signature import Arrays, Inputs, Port
 
 Draw = Callable[[np.random.Generator, tuple[int, ...]], np.ndarray]
 
-BATCH_SIZES = (1, 3, 4)
+_BATCH_SIZES = (1, 3, 4)
+# Rows this large each test a great many values, and cost as much.
+_LARGE_ROW, _BATCH_SIZES_FOR_LARGE_ROWS = 100_000, (1, 2, 2)
 # Tried in turn for free axes. Odd and unequal sizes show mistakes in padding.
 _FREE_SIZES = ((17, 1), (32, 0), (45, 3), (64, 0), (97, 1), (128, 0), (224, 0), (256, 0), (299, 0))
 
@@ -49,7 +52,7 @@ def _tokens(layer: Any, dtype: str) -> Draw | None:
         words = np.array(layer.get_vocabulary(), object)
         if isinstance(words[-1], str) == (dtype == "string"):
             return lambda rng, shape: rng.choice(words, shape)
-    for name in ("input_dim", "num_tokens"):
+    for name in ("input_dim", "num_tokens") if dtype != "string" else ():
         if isinstance(layer, layers.Embedding | layers.CategoryEncoding) and hasattr(layer, name):
             size = getattr(layer, name)
             # A quarter are zeros, so that masks come into play.
@@ -99,6 +102,8 @@ def seeded_probes(
 ) -> None:
     """Offer `accept` inputs until it has taken each batch size, at two sizes of any free axis."""
     rng = np.random.default_rng(0)
+    row = sum(math.prod(size or 1 for size in port.shape[1:]) for port in inputs.ports)
+    batches = _BATCH_SIZES if row < _LARGE_ROW else _BATCH_SIZES_FOR_LARGE_ROWS
     draws = [_draws(port, found) for port, found in zip(inputs.ports, readers, strict=True)]
 
     def make(batch: int, size: int, step: int, choice: int) -> Arrays:
@@ -111,8 +116,8 @@ def seeded_probes(
 
     def offer(turn: int, size: int, step: int) -> bool:
         # The last batch has the second kind of values. A kind that the model rejects is swapped.
-        order = (1, 0) if turn == len(BATCH_SIZES) - 1 else (0, 1)
-        return any(accept(make(BATCH_SIZES[turn], size, step, choice)) for choice in order)
+        order = (1, 0) if turn == len(batches) - 1 else (0, 1)
+        return any(accept(make(batches[turn], size, step, choice)) for choice in order)
 
     sizes = iter(_FREE_SIZES if has_free_axes(inputs) else _FREE_SIZES[:1])
     working = next((size for size in sizes if offer(0, *size)), None)

@@ -26,7 +26,7 @@ def write_saved_model(
     model: keras.Model, inputs: Inputs, outputs: tuple[Port, ...], path: Path
 ) -> None:
     stand_in = constant if weight_bytes(model) <= MAX_FROZEN_BYTES else lambda v: v.value
-    specs = [tf.TensorSpec(port.shape, port.dtype, port.name) for port in inputs.ports]
+    specs = [tf.TensorSpec(port.shape, port.dtype, port.key) for port in inputs.ports]
 
     @tf.function(input_signature=[inputs.pack(specs)])
     def serve(x: Any) -> Any:
@@ -36,7 +36,7 @@ def write_saved_model(
     @tf.function(input_signature=specs)
     def serving_default(*flat: tf.Tensor) -> dict[str, tf.Tensor]:
         results = tree.flatten(serve(inputs.pack(flat)))
-        return {port.name: result for port, result in zip(outputs, results, strict=True)}
+        return {port.key: result for port, result in zip(outputs, results, strict=True)}
 
     module = tf.Module()
     module.serve = serve

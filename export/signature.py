@@ -1,5 +1,6 @@
 """What a model takes and returns: names, shapes, dtypes and nesting."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,11 @@ class Port:
     name: str
     shape: tuple[int | None, ...]
     dtype: str
+
+    @property
+    def key(self) -> str:
+        """Its name in a SavedModel signature, where TensorFlow allows few characters."""
+        return re.sub(r"[^A-Za-z0-9_.-]|^[_.-]", lambda match: f"x{ord(match[0]):x}", self.name)
 
     @property
     def spec(self) -> tf.TensorSpec:

@@ -67,12 +67,12 @@ def mlp(
 
 
 def paper_network(
-    shape: Shape = (28, 28, 1), *, norm: Norm = "ours", learning_rate: float = 0.5
+    shape: Shape = (28, 28, 1), *, norm: Norm = "ours", learning_rate: float = 0.05
 ) -> keras.Model:
     """Section 4.1 of Ioffe and Szegedy (2015), for 50,000 steps at batch 60.
 
     The paper gives neither a learning rate nor the size of its "small random Gaussian values".
-    Plain SGD at 0.5 and a standard deviation of 0.1 are our choices.
+    Plain SGD at 0.05 and a standard deviation of 0.1 are our choices.
     """
 
     def dense(units: int, **options: Any) -> keras.Layer:

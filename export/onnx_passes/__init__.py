@@ -39,9 +39,7 @@ def _constants_last(graph: ir.Graph) -> None:
 
 
 def _simplified(model: ir.Model, scratch: Path) -> ir.Model:
-    ir.save(model, scratch)
-    session(scratch, Level.ORT_ENABLE_BASIC, save_to=scratch.with_suffix(".basic"))
-    scratch.with_suffix(".basic").replace(scratch)
+    session(ir.to_proto(model).SerializeToString(), Level.ORT_ENABLE_BASIC, save_to=scratch)
     return ir.load(scratch, format="protobuf")
 
 

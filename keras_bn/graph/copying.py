@@ -31,10 +31,15 @@ def live_config(layer: keras.Layer) -> dict[str, Any]:
     return config
 
 
+def known_classes(layer: keras.Layer) -> Any:
+    """A scope in which Keras can find the custom layers inside `layer`, registered or not."""
+    classes = {type(part).__name__: type(part) for _, part in walk(layer) if not is_standard(part)}
+    return keras.saving.custom_object_scope(classes)
+
+
 def from_config(layer: keras.Layer, /, **changes: Any) -> keras.Layer:
     """An unbuilt layer like `layer`."""
-    classes = {type(part).__name__: type(part) for _, part in walk(layer) if not is_standard(part)}
-    with keras.saving.custom_object_scope(classes):
+    with known_classes(layer):
         return type(layer).from_config(live_config(layer) | changes)
 
 
@@ -48,7 +53,8 @@ def duplicate(layer: keras.Layer, call: Call, name: str) -> tuple[keras.Layer, A
         copy = from_config(layer, **({} if name == layer.name else {"name": name}))
         outputs = call(copy)
         for old, new in zip(layer.variables, copy.variables, strict=True):
-            new.assign(old)
+            # A copy, because JAX would share the array, and training one model frees it.
+            new.assign(ops.copy(old.value))
         copies = [part for _, part in walk(copy)]
         pairs = list(zip(parts, copies, strict=True))
     except Exception:
@@ -102,5 +108,5 @@ def retype_batch_norm(layer: keras.Layer, new_type: Any, shape: Any, name: str) 
     copy.build(shape)
     state = {weight.name: weight for weight in layer.weights}
     for weight in copy.weights:
-        weight.assign(state.get(weight.name, WARM))
+        weight.assign(to_numpy(state[weight.name]) if weight.name in state else WARM)
     return copy

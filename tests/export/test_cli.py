@@ -95,7 +95,10 @@ def test_custom_layers(suffix, tmp_path, command, refused, monkeypatch):
 def test_lambdas_need_a_flag(suffix, tmp_path, command, refused):
     chain((4,), L.Lambda(lambda x: x * 2, output_shape=(4,))).save(path := tmp_path / f"m{suffix}")
     refused(path, says=["Python lambda", "--unsafe"])
-    assert command("export", path, "-o", tmp_path / "good", "--unsafe", "--format", "onnx")[0] == 0
+    assert (
+        command("export", path, "-o", tmp_path / "good", "--unsafe", "--format", "onnx", "keras")[0]
+        == 0
+    )
 
 
 def test_files_that_are_no_model(model, saved, tmp_path, refused):

@@ -10,6 +10,7 @@ from keras import ops
 from keras_bn import BatchNorm, InputError
 from keras_bn_export import export
 from tests.export.judge import assert_files_match, op_types, run_onnx
+from tests.keras_bn.test_fold_random import random_model
 from tests.support import chain, graph, lifelike, randomised, sample
 
 FIRST = {"data_format": "channels_first"}
@@ -159,6 +160,7 @@ MODELS = {
         (4,), lambda x: {"same": x, "pair": (y := L.Dense(2)(x), y), "n": ops.argmax(y, 1)}
     ),
     "one output in a list": lambda: graph((4,), lambda x: [L.Dense(2)(x)]),
+    "buckets": lambda: chain((6,), L.Discretization([-0.5, 0.0, 1.0]), L.Embedding(4, 2)),
     "bytes": lambda: chain(IMAGE, L.Rescaling(1 / 255), L.Conv2D(2, 3), dtype="uint8"),
 }
 
@@ -260,6 +262,15 @@ def test_a_bn_in_training_mode_leaves_the_source_alone(tmp_path):
     np.testing.assert_equal(model.get_weights(), before)
 
 
+def test_names_and_the_serving_signature(tmp_path):
+    a, b = keras.Input((3,), name="Zed é"), keras.Input((3,), name="Zed")
+    report = export(keras.Model([a, b], {"a/b": a - b, "a": a}), tmp_path)
+    assert [port.name for port in report.inputs + report.outputs] == ["Zed é", "Zed", "a", "a/b"]
+    loaded = tf.saved_model.load(str(tmp_path / "saved_model"))
+    served = loaded.signatures["serving_default"](Zedx20xe9=tf.ones((1, 3)), Zed=tf.zeros((1, 3)))
+    np.testing.assert_array_equal(served["ax2fb"], [[1, 1, 1]])
+
+
 def test_a_fixed_batch_size_stays(tmp_path):
     model = randomised(keras.Sequential([keras.Input(batch_shape=(2, 4)), L.Dense(3), BatchNorm()]))
     export(model, tmp_path, data=sample(model, 5))
@@ -271,6 +282,15 @@ def test_over_two_gigabytes_is_refused_at_once(tmp_path):
         model = keras.Sequential([keras.Input((30_000,)), L.Dense(20_000)])
     with pytest.raises(InputError, match=r"2\.4 GB.*--format saved_model"):
         export(model, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(5), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(5, 150))]
+)
+def test_random_graphs(seed, tmp_path):
+    model = random_model(seed)
+    export(model, tmp_path)
+    assert_files_match(model, tmp_path, sample(model))
 
 
 @pytest.mark.slow

@@ -45,8 +45,7 @@ def grow(pick, x, others, shared):
     return pick(steps + norm * 10)()
 
 
-def check(seed):
-    """Return how many BNs were folded and kept."""
+def random_model(seed):
     keras.utils.set_random_seed(seed)
     pick = random.Random(seed).choice
     tensors, shared = [keras.Input((4, 4, 4))], [L.Dense(4), BatchNorm()]
@@ -56,7 +55,12 @@ def check(seed):
         pick([L.Flatten(), L.GlobalMaxPooling2D(), L.GlobalAveragePooling2D()])(tensors[-1])
     )
     outputs = pick([head, head, tensors[-1], [head, pick(tensors[1:])]])
-    model = randomised(keras.Model(tensors[0], outputs), seed)
+    return randomised(keras.Model(tensors[0], outputs), seed)
+
+
+def check(seed):
+    """Return how many BNs were folded and kept."""
+    model = random_model(seed)
     once = fold(model)
     twice, x = fold(once.model), sample(model)
     assert_same_outputs(model(x), once.model(x), 2e-5)
