@@ -15,11 +15,9 @@ from keras_bn.graph.structure import walk
 _CONVOLUTIONS = (layers.Conv2D, layers.DepthwiseConv2D, layers.SeparableConv2D)
 
 
-# Only spelled like this do they fuse into the convolution before them.
-_ACTIVATIONS = {
-    activations.hard_silu: lambda x: x * tf.nn.relu6(x + 3) * (1 / 6),
-    activations.silu: lambda x: x * tf.sigmoid(x),
-}
+def _silu(x: tf.Tensor) -> tf.Tensor:
+    """Spelled like this it fuses into the convolution before it; `tf.nn.silu` does not."""
+    return x * tf.sigmoid(x)
 
 
 def _batch_norm(layer: keras.Layer) -> dict[str, Any]:
@@ -32,13 +30,11 @@ def _batch_norm(layer: keras.Layer) -> dict[str, Any]:
     def call(inputs: tf.Tensor, training: Any = None, mask: Any = None) -> tf.Tensor:
         if training or inputs.shape.rank != 4 or layer.axis % 4 != 3 or inputs.dtype != tf.float32:
             return original(inputs, training=training, mask=mask)
-        # The optimiser splits this op into Mul and Add again if it sees constants.
-        gamma, beta, mean, variance = (
-            tf.compat.v1.placeholder_with_default(v, v.shape) for v in state
-        )
+        gamma, beta, mean, variance = state
         return tf.raw_ops.FusedBatchNormV3(
             x=inputs,
-            scale=gamma,
+            # The optimiser splits this op into Mul and Add again if all four are constants.
+            scale=tf.compat.v1.placeholder_with_default(gamma, gamma.shape),
             offset=beta,
             mean=mean,
             variance=variance,
@@ -59,7 +55,7 @@ def _changes(layer: keras.Layer) -> dict[str, Any]:
         return {}
     if isinstance(layer.activation, keras.Layer):
         return {}
-    activation = _ACTIVATIONS.get(layer.activation, layer.activation)
+    activation = _silu if layer.activation is activations.silu else layer.activation
     if kind in _CONVOLUTIONS and layer.use_bias and layer.data_format == "channels_last":
         # Keras adds a reshaped bias, which fewer patterns recognise than BiasAdd.
         return {

@@ -66,7 +66,7 @@ class Reference:
             for batch in probes.data_probes(data, inputs) if data else ():
                 if not self.accept(batch):
                     raise InputError(f"{model.name!r} {self.problem} on this data. Check both.")
-            if not data or probes.has_free_axes(inputs):
+            if not data or not _rows_differ(data) or probes.has_free_axes(inputs):
                 probes.seeded_probes(
                     probes.first_readers(model, len(inputs.ports)), inputs, self.accept
                 )
@@ -113,8 +113,8 @@ class Reference:
 
     @property
     def witness_case(self) -> Case:
-        """A small batch of more than one row, on which inner tensors are compared."""
-        return next((case for case in self.cases if len(case.inputs[0]) > 1), self.cases[0])
+        """A small batch of unlike rows, on which inner tensors are compared."""
+        return next((case for case in self.cases if _rows_differ(case.inputs)), self.cases[0])
 
     def record(self, case: Case) -> Recording:
         with restoring(self.model), recording(self.model, everything=True) as record:
@@ -144,6 +144,11 @@ class Reference:
             for layer, tensor in found
             if np.isfinite(tensor).all() and np.abs(tensor).max(initial=0) > _NEGLIGIBLE
         ]
+
+
+def _rows_differ(arrays: Arrays) -> bool:
+    """One row, or a batch of zeros, would leave most weights untested."""
+    return any((x != x[:1]).any() for x in arrays)
 
 
 def _flat(tensor: np.ndarray, tolerance: float) -> bool:

@@ -30,4 +30,9 @@ def session(
     if save_to:
         options.optimized_model_filepath = str(save_to)
         options.add_session_config_entry("session.disable_prepacking", "1")
-    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    try:
+        return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    except errors.InvalidProtobuf as error:
+        if save_to and "serialization failed" in str(error):
+            raise OSError("the file could not be written in full") from error
+        raise

@@ -100,6 +100,21 @@ def test_a_failed_export_leaves_the_last_good_one(
     assert content(tmp_path) == before
 
 
+@pytest.mark.parametrize("kind", ["onnx", "saved_model", "keras"])
+def test_a_disk_that_fills_up_inside_a_writer(kind, tmp_path):
+    resource = pytest.importorskip("resource")
+    model = keras.Sequential([keras.Input((300,)), keras.layers.Dense(300)])
+    fake_export(tmp_path, "old")
+    before, limits = content(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, limits[1]))
+    try:
+        with pytest.raises(InputError, match="Cannot write to .*Free some space"):
+            export(model, tmp_path, formats=[kind])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert content(tmp_path) == before
+
+
 @pytest.mark.parametrize("step", range(6))
 def test_a_stop_between_any_two_renames(step, tmp_path, monkeypatch):
     """An interrupt is undone at once; after a kill, the next export undoes it."""

@@ -43,6 +43,12 @@ def test_a_damaged_weight_is_rejected_and_located(shape, change, layer, model, t
         verify(model, damage(path, tmp_path / "bad.onnx", shape, change))
 
 
+def test_data_of_zeros_does_not_hide_a_kernel(model, tmp_path):
+    bad = damage(exported(model, tmp_path), tmp_path / "bad.onnx", (4, 5), one_percent)
+    with pytest.raises(CheckFailed):
+        verify(model, bad, data=np.zeros((8, 4)))
+
+
 def test_the_tolerance_can_be_set(model, tmp_path):
     bad = damage(exported(model, tmp_path), tmp_path / "bad.onnx", (5, 3), one_percent)
     assert verify(model, bad, tolerance=0.1).files[0].error > 1e-3
