@@ -72,10 +72,13 @@ class Node:
         )
         return args, kwargs
 
-    def run(self, values: dict[Value, Any], **extra: Any) -> None:
-        """Call the source's operation on real tensors, and add the results to `values`."""
+    def run(self, values: dict[Value, Any]) -> None:
+        """Call the source's operation at inference, and add the results to `values`."""
         args, kwargs = self.arguments([values[value] for value in self.inputs])
-        results = keras.tree.flatten(self.operation(*args, **(extra | kwargs)))
+        if isinstance(self.operation, keras.Layer) and kwargs.get("training") is None:
+            # Called on their own, the Random* layers default to training.
+            kwargs["training"] = False
+        results = keras.tree.flatten(self.operation(*args, **kwargs))
         values.update(zip(self.outputs, results, strict=True))
 
 

@@ -7,7 +7,7 @@ import keras
 from keras import tree
 
 from .ir import EnterTime, Graph, LeaveTime, Node, Slot, Value
-from .structure import building, call_parameters, has_graph, input_structure
+from .structure import building, call_parameters, has_graph, input_structure, is_standard
 
 Visit = Callable[..., Any]
 
@@ -116,7 +116,9 @@ class _Reader:
             if wrapper and self.open_time_distributed and isinstance(args[0], Value):
                 return self.time_distributed(operation, path, args[0], results, training)
         # Inlining removes the model that would have handed `training` down.
-        if training is not None and "training" in call_parameters(operation):
+        # A custom layer passes it on to its own layers even if its `call` does not take it.
+        listens = "training" in call_parameters(operation) or not is_standard(operation)
+        if training is not None and listens and isinstance(operation, keras.Layer):
             kwargs["training"] = training
         return self.add(operation, path, args, kwargs, results).outputs
 

@@ -110,6 +110,11 @@ def test_a_nested_model_hands_training_down():
     checked_fold(model)
 
 
+def test_training_reaches_the_layers_inside_a_custom_one():
+    inner = chain((4,), Subclassed())
+    checked_fold(graph((4,), lambda x: inner(x, training=True)), kept=1)
+
+
 def test_nested_ends_keywords_and_optional_inputs():
     a, b = keras.Input((4,), name="a"), keras.Input((4,), name="b", optional=True)
     y = BatchNorm(name="last")(inputs=L.Dense(4)(inputs=a))

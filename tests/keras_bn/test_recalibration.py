@@ -96,6 +96,13 @@ def test_nested_subclassed_and_frozen(x):
     assert_chain([block.first, L.Activation("tanh"), block.second], x[:, :3])
 
 
+def test_augmentation_is_off(rng):
+    images = rng.normal(size=(8, 4, 4, 3)).astype("float32")
+    model = chain((4, 4, 3), L.RandomBrightness(0.5), BatchNorm())
+    recalibrate(model, images, verbose=0)
+    assert_population(model.layers[1], images)
+
+
 def test_branches_and_a_shared_bn(x):
     shared, last = BatchNorm(), BatchNorm()
     model = graph((4,), lambda x: last(shared(x) * shared(x * x) + x))
