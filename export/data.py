@@ -13,8 +13,7 @@ import numpy as np
 from keras import tree
 
 from keras_bn import InputError
-from keras_bn.batches import Batches
-from keras_bn.population import fitted_shape
+from keras_bn.batches import Batches, fitted_shape
 
 from .errors import gist
 from .signature import Arrays, Inputs, Port, declares_inputs, inputs_of

@@ -5,10 +5,10 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras import tree
+from keras import ops, tree
 
 from .errors import InputError
-from .graph.structure import has_graph
+from .graph.structure import has_graph, input_structure
 
 
 class Batches:
@@ -69,4 +69,47 @@ class Batches:
 
 def _plain(array: Any) -> Any:
     """A tensor of this backend as it is; anything else as a NumPy array."""
-    return array if keras.ops.is_tensor(array) else np.asarray(array)
+    return array if ops.is_tensor(array) else np.asarray(array)
+
+
+def input_tensors(model: keras.Model, batch: Any) -> list[Any]:
+    """One tensor for each of `model.inputs`, converted as the model's own call would."""
+    expected = input_structure(model)
+    if isinstance(batch, dict):
+        keys = list(expected) if isinstance(expected, dict) else [x.name for x in model.inputs]
+        if not batch.keys() >= set(keys):
+            raise InputError(f"`data` has the keys {list(batch)}, but the model takes {keys}.")
+        batch = (
+            {k: batch[k] for k in keys} if isinstance(expected, dict) else [batch[k] for k in keys]
+        )
+    arrays: list[Any] = tree.flatten(batch)
+    if len(arrays) != len(model.inputs):
+        raise InputError(
+            f"The model has {len(model.inputs)} input(s), but a batch has {len(arrays)} arrays."
+        )
+    return list(map(_fit, model.inputs, arrays))
+
+
+def _fit(value: keras.KerasTensor, array: Any) -> Any:
+    shape = fitted_shape(tuple(array.shape), value.shape)
+    if shape is None:
+        raise InputError(
+            f"A batch has shape {tuple(array.shape)}, but the model takes {value.shape}. "
+            "A tf.data.Dataset must be batched."
+        )
+    if not ops.is_tensor(array) and value.dtype != "string":
+        array = array.astype(value.dtype)
+    return ops.reshape(ops.convert_to_tensor(array, value.dtype), shape)
+
+
+def fitted_shape(shape: tuple[int, ...], wanted: Any) -> tuple[int, ...] | None:
+    """`shape`, with a last axis of 1 added or dropped as Keras does, if it then fits `wanted`."""
+    if len(shape) == len(wanted) - 1 and wanted[-1] == 1:
+        shape = (*shape, 1)
+    elif len(shape) == len(wanted) + 1 and shape[-1] == 1:
+        shape = shape[:-1]
+    if len(shape) != len(wanted):
+        return None
+    return (
+        shape if all(w in (None, s) for s, w in zip(shape[1:], wanted[1:], strict=True)) else None
+    )

@@ -14,16 +14,16 @@ from unittest import mock
 
 import keras
 import numpy as np
-from keras import ops, tree
+from keras import ops
 
 from . import kernels
 from .averages import WARM
-from .batches import Batches
+from .batches import Batches, input_tensors
 from .errors import InputError
 from .graph.copying import to_numpy
 from .graph.ir import Array, Node, Value
 from .graph.read import read
-from .graph.structure import has_graph, input_structure
+from .graph.structure import has_graph
 from .layer import working_dtype
 
 CACHE_BYTES = 2**29
@@ -97,7 +97,7 @@ def measure(
     return {path: passes.found[id(bn)] for path, bn in layers.items() if id(bn) in passes.found}
 
 
-def _without_gradients() -> contextlib.AbstractContextManager[Any]:
+def _without_gradients() -> Any:
     if keras.config.backend() != "torch":
         return contextlib.nullcontext()
     import torch
@@ -224,8 +224,7 @@ class _Passes:
     def start(self, batch: Any) -> Values:
         if not self.nodes:
             return {None: batch}  # type: ignore[dict-item]
-        arrays = _in_input_order(self.model, batch)
-        return {v: _fit(v, x) for v, x in zip(self.inputs, arrays, strict=True)}
+        return dict(zip(self.inputs, input_tensors(self.model, batch), strict=True))
 
     def step(self, node: Node, values: Values) -> None:
         if self.nodes:
@@ -285,46 +284,3 @@ def _close(a: Running, b: Running) -> bool:
     spread = np.sqrt(b.variance) + np.abs(b.mean)
     moved = np.abs(a.mean - b.mean) + np.abs(np.sqrt(a.variance) - np.sqrt(b.variance))
     return bool((moved <= 1e-5 * spread).all())
-
-
-def _in_input_order(model: keras.Model, batch: Any) -> list[Any]:
-    expected = input_structure(model)
-    if isinstance(batch, dict):
-        keys = list(expected) if isinstance(expected, dict) else [x.name for x in model.inputs]
-        if not batch.keys() >= set(keys):
-            raise InputError(f"`data` has the keys {list(batch)}, but the model takes {keys}.")
-        batch = (
-            {k: batch[k] for k in keys} if isinstance(expected, dict) else [batch[k] for k in keys]
-        )
-    arrays: list[Any] = tree.flatten(batch)
-    if len(arrays) != len(model.inputs):
-        raise InputError(
-            f"The model has {len(model.inputs)} input(s), but a batch has {len(arrays)} arrays."
-        )
-    return arrays
-
-
-def _fit(value: Value, array: Any) -> Any:
-    """Convert one input as a model's own call would."""
-    shape = fitted_shape(tuple(array.shape), value.shape)
-    if shape is None:
-        raise InputError(
-            f"A batch has shape {tuple(array.shape)}, but the model takes {value.shape}. "
-            "A tf.data.Dataset must be batched."
-        )
-    if not ops.is_tensor(array) and value.dtype != "string":
-        array = array.astype(value.dtype)
-    return ops.reshape(ops.convert_to_tensor(array, value.dtype), shape)
-
-
-def fitted_shape(shape: tuple[int, ...], wanted: Any) -> tuple[int, ...] | None:
-    """`shape`, with a last axis of 1 added or dropped as Keras does, if it then fits `wanted`."""
-    if len(shape) == len(wanted) - 1 and wanted[-1] == 1:
-        shape = (*shape, 1)
-    elif len(shape) == len(wanted) + 1 and shape[-1] == 1:
-        shape = shape[:-1]
-    if len(shape) != len(wanted):
-        return None
-    return (
-        shape if all(w in (None, s) for s, w in zip(shape[1:], wanted[1:], strict=True)) else None
-    )
