@@ -1,9 +1,8 @@
 """Use an installed keras-bn from an empty folder, as a user would."""
 
-import importlib.util
 import subprocess
 import sys
-from importlib import resources
+from importlib import metadata, resources
 from pathlib import Path
 
 import keras
@@ -13,8 +12,8 @@ from keras_bn import BatchNorm
 for package in ("keras_bn", "keras_bn_export", "keras_bn_models"):
     assert (resources.files(package) / "py.typed").is_file(), package
     assert Path(str(resources.files(package))).is_relative_to(sys.prefix), package
-for folder in ("export", "models", "tests", "examples"):
-    assert importlib.util.find_spec(folder) is None, folder
+installed = {file.parts[0] for file in metadata.files("keras-bn")}
+assert not installed & {"export", "models", "tests", "examples"}, installed
 
 keras.Sequential([keras.Input((4,)), keras.layers.Dense(3), BatchNorm()]).save("model.keras")
 command = Path(sys.executable).with_name("keras-bn")
