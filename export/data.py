@@ -4,7 +4,6 @@ import itertools
 import math
 import os
 import zipfile
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -126,37 +125,29 @@ def _choose_keys(path: Path, keys: list[str], key: str, inputs: Inputs | None) -
     raise InputError(f"{path} has the arrays {keys}, and it is not clear which to use. {fix}")
 
 
-@dataclass(frozen=True)
-class _Header:
-    shape: tuple[int, ...]
-    fortran_order: bool
-    dtype: np.dtype[Any]
-
-
 def _read_rows(stream: Any, path: Path, rows: int) -> np.ndarray:
     """Some rows of a stored array. `numpy.load` would read all of a member of an .npz."""
     formats = np.lib.format
     first = formats.read_magic(stream) == (1, 0)
-    header = _Header(
-        *(formats.read_array_header_1_0 if first else formats.read_array_header_2_0)(stream)
-    )
-    if header.dtype.hasobject:
+    read_header = formats.read_array_header_1_0 if first else formats.read_array_header_2_0
+    shape, fortran_order, dtype = read_header(stream)
+    if dtype.hasobject:
         raise InputError(
             f"{path} holds pickled Python objects, and loading those can run code. "
             "Save a plain array of numbers or strings."
         )
-    if not header.shape:
+    if not shape:
         raise InputError(f"{path} holds a single number. Save an array with one row per example.")
-    chosen = _spread(header.shape[0], rows)
-    if header.fortran_order:
+    chosen = _spread(shape[0], rows)
+    if fortran_order:
         stream.seek(0)
         return np.asarray(formats.read_array(stream, allow_pickle=False)[chosen])
-    start, size = stream.tell(), math.prod(header.shape[1:]) * header.dtype.itemsize
+    start, size = stream.tell(), math.prod(shape[1:]) * dtype.itemsize
     content = bytearray()
     for row in chosen:
         stream.seek(start + int(row) * size)
         content += stream.read(size)
-    return np.frombuffer(content, header.dtype).reshape(len(chosen), *header.shape[1:])
+    return np.frombuffer(content, dtype).reshape(len(chosen), *shape[1:])
 
 
 def _read_tfds(source: str, rows: int) -> Any:

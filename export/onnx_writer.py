@@ -49,7 +49,7 @@ def write_onnx(
                 lower.append("float64")
                 continue
             nodes = ir.traversal.RecursiveGraphIterator(converted.graph)
-            named = [node.op_type for node in nodes if node.name and f"{node.name}" in str(error)]
+            named = [node.op_type for node in nodes if node.name and node.name in str(error)]
             raise _inexpressible(model, set(named[-1:]), gist(error)) from error
         return lowered
 

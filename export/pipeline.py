@@ -239,9 +239,7 @@ def _artifacts(path: Path) -> dict[Path, str]:
         return {path: "saved_model"}
     if path.is_file() and path.suffix.lower() in (".onnx", ".keras", ".h5"):
         return {path: "onnx" if path.suffix.lower() == ".onnx" else "keras"}
-    exported = (
-        {Path(name).parts[0] for name in publishing.listed_files(path)} if path.is_dir() else set()
-    )
+    exported = {Path(name).parts[0] for name in publishing.listed_files(path)}
     if found := {path / name: kind for kind, name in FILE_NAMES.items() if name in exported}:
         return found
     problem = "is not an exported model" if path.exists() else "does not exist"
