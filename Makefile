@@ -17,11 +17,12 @@ lint: .venv/has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy keras_bn export models
+	$(BIN)/lint-imports --no-cache
 
 benchmark: .venv/has-benchmark
 	for part in layer statistics fold export int8; do $(BIN)/python -m tests.benchmarks.$$part || exit; done
 
-.venv/has-%: pyproject.toml setup.cfg | $(BIN)/python
+.venv/has-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	touch $@
 

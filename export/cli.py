@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from .errors import CheckFailed
-from .options import DEFAULT_FORMATS, FILE_NAMES
+from .formats import DEFAULT_FORMATS, FORMATS
 
 
 def parser() -> argparse.ArgumentParser:
@@ -46,9 +46,7 @@ def parser() -> argparse.ArgumentParser:
 
     add = command("export", "fold, write ONNX and a SavedModel, and check them")
     add("-o", "--output", metavar="DIR", type=Path, required=True, help="the folder to write to")
-    add(
-        "--format", nargs="+", action="extend", choices=FILE_NAMES, help="default: onnx saved_model"
-    )
+    add("--format", nargs="+", action="extend", choices=FORMATS, help="default: onnx saved_model")
     add("--int8", action="store_true", help="also write model.int8.onnx; needs --data")
     add(
         "--int8-tolerance", type=float, help="share of changed answers, or relative error, to allow"
@@ -82,10 +80,11 @@ def _libraries_silenced() -> Iterator[TextIO]:
 
 
 def _execute(options: argparse.Namespace, progress: Callable[[str], None]) -> Any:
-    from . import loading, pipeline
+    from . import pipeline
+    from .model import import_modules, open_model
 
-    loading.import_modules(options.modules)
-    model = loading.load_model(options.model, safe_mode=not options.unsafe)
+    import_modules(options.modules)
+    model = open_model(options.model, safe_mode=not options.unsafe)
     shared = {"data": options.data, "progress": progress}
     if options.command == "inspect":
         from .inspection import inspect

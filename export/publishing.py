@@ -15,12 +15,12 @@ from filelock import FileLock, Timeout
 
 from keras_bn import InputError
 
-from .options import FILE_NAMES, INT8_NAME
+from .formats import FORMATS
 from .report import files_in
 
 REPORT = "report.json"
 STAGING = ".keras-bn-staging"
-_ROOTS = (*FILE_NAMES.values(), INT8_NAME)
+_ROOTS = {name for kind in FORMATS.values() for name in (kind.file_name, kind.int8_name)}
 
 
 def listed_files(folder: Path) -> list[str]:
@@ -41,7 +41,11 @@ def _refuse_foreign(folder: Path, names: Collection[str]) -> None:
         path = folder / name
         owned = name in ours or any(other.startswith(f"{name}/") for other in ours)
         # Files that the user keeps in saved_model/ are in nobody's way, unless they are a model.
-        spare = name == FILE_NAMES["saved_model"] and path.is_dir() and not any(path.glob("*.pb*"))
+        spare = (
+            name == FORMATS["saved_model"].file_name
+            and path.is_dir()
+            and not any(path.glob("*.pb*"))
+        )
         if (path.exists() or path.is_symlink()) and not owned and not spare:
             raise InputError(
                 f"{path} exists and is not part of an earlier keras-bn export. "
@@ -109,7 +113,7 @@ def _roll_back(folder: Path, stage: Path) -> None:
     (stage / "arriving").unlink(missing_ok=True)
     for path in (old, new):
         shutil.rmtree(path, ignore_errors=True)
-    saved_model = folder / FILE_NAMES["saved_model"]
+    saved_model = folder / FORMATS["saved_model"].file_name
     if "saved_model" not in "".join(listed_files(folder)) and _was_emptied(saved_model):
         shutil.rmtree(saved_model)
 

@@ -13,9 +13,10 @@ import onnxruntime
 import tensorflow as tf
 
 from keras_bn import FoldReport
-from keras_bn.text import printable, table
+from keras_bn.text import table
 
-from .signature import Port
+from .int8 import Int8Report
+from .model import Port
 
 FORMAT_VERSION = 1
 
@@ -50,32 +51,6 @@ class CheckedFile:
             hashes[file.relative_to(path.parent).as_posix()] = digest
             size += file.stat().st_size
         return CheckedFile(path.name, size, error, tolerance, hashes)
-
-
-@dataclass(frozen=True)
-class Int8Report:
-    """`agreement` is None unless every output is a classifier's; `speedup` is over float32."""
-
-    agreement: float | None
-    error: float
-    tolerance: float
-    calibration_rows: int
-    judged_rows: int
-    float32_layers: tuple[str, ...]
-    size_ratio: float
-    speedup: dict[str, float]
-
-    def __str__(self) -> str:
-        quality = f"error {self.error:.2%}"
-        if self.agreement is not None:
-            quality = f"top-1 agreement {self.agreement:.2%}"
-        speed = ", ".join(f"{ratio:.2f}x at {batch}" for batch, ratio in self.speedup.items())
-        slower = " (slower than float32)" * (max(self.speedup.values()) < 1)
-        return (
-            f"int8: {quality} on {self.judged_rows} held-out rows, {self.size_ratio:.0%} of the "
-            f"size\nint8 speed: {speed}{slower}\n"
-            f"kept in float32: {printable(', '.join(self.float32_layers)) or 'no layer'}"
-        )
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,9 @@
 
 from .conversion import convert
 from .errors import InputError
-from .folding.driver import fold
-from .folding.report import FoldReport, FoldResult
+from .folding import FoldReport, FoldResult, fold
 from .layer import BatchNorm
-from .recalibration import Recalibrate, recalibrate
+from .statistics import Recalibrate, recalibrate
 
 __all__ = [
     "BatchNorm",

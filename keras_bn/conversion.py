@@ -7,7 +7,7 @@ import keras
 
 from .errors import InputError
 from .graph.copying import duplicate, retype_batch_norm
-from .graph.read import replay
+from .graph.reading import replay
 from .graph.structure import batch_norms, building, has_graph, new_inputs
 from .layer import BN_TYPES, BatchNorm
 

@@ -1,16 +1,23 @@
 """`fold`: try each BN backward, then forward, until none moves."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import keras
 
-from ..errors import InputError
 from ..graph.copying import duplicate
-from ..graph.ir import Graph, Node
-from ..graph.read import cast_layer, read
+from ..graph.ir import Graph, Node, descendants
+from ..graph.reading import cast_layer, read
 from ..graph.rebuild import rebuild
-from ..graph.structure import batch_norms, building, call_parameters, has_graph, is_standard
+from ..graph.structure import (
+    batch_norms,
+    building,
+    call_parameters,
+    has_graph,
+    is_standard,
+    require_built,
+)
 from ..layer import BN_TYPES
 from . import search
 from .lifting import lift
@@ -27,34 +34,38 @@ def fold(model: keras.Model) -> FoldResult:
 
     `model` is not changed. A BN that stays is a result, not an error: the report says why.
     """
-    return fold_and_rewrite(model)
+    return Folding(model).result()
 
 
-def fold_and_rewrite(model: keras.Model, *rewrites: Callable[[Graph], None]) -> FoldResult:
-    """`fold`, with further changes to the graph before it becomes a model again."""
-    require_built(model)
-    for path, layer in batch_norms(model).items():
-        check_state(path, layer)
-    if not has_graph(model):
-        return _copy_whole(model)
-    graph = read(model)
-    outcomes = fold_graph(graph)
-    for rewrite in rewrites:
-        rewrite(graph)
-    folded, shared = rebuild(graph)
-    return FoldResult(folded, FoldReport(outcomes, tuple(shared)))
+class Folding:
+    """A model with its BNs folded, whose graph can be rewritten further."""
 
+    def __init__(self, model: keras.Model) -> None:
+        require_built(model)
+        for path, layer in batch_norms(model).items():
+            check_state(path, layer)
+        self.source = model
+        self.graph = read(model) if has_graph(model) else None
+        self.outcomes = fold_graph(self.graph) if self.graph else ()
 
-def require_built(model: keras.Model) -> None:
-    if not isinstance(model, keras.Model):
-        raise InputError(
-            f"Expected a keras.Model, received {type(model).__name__}. "
-            "Load a saved model with keras.saving.load_model first."
-        )
-    if not model.built:
-        raise InputError(
-            f"{model.name!r} has no weights yet. Start it with keras.Input, or call it on data."
-        )
+    def rewrite(self, rewrites: Iterable[Callable[[Graph], None]]) -> None:
+        """Apply each of `rewrites` in turn. A failure names the one that caused it."""
+        if self.graph is None:
+            return
+        for rewrite in rewrites:
+            try:
+                rewrite(self.graph)
+                self.graph.validate()
+            except Exception as error:
+                error.add_note(f"In the rewrite {rewrite.__name__}.")
+                raise
+
+    def result(self) -> FoldResult:
+        """A new model from the graph as it stands."""
+        if self.graph is None:
+            return _copy_whole(self.source)
+        folded, shared = rebuild(self.graph)
+        return FoldResult(folded, FoldReport(self.outcomes, tuple(shared)))
 
 
 def hidden_outcomes(layer: Any, path: str, prefix: str) -> list[Outcome]:
@@ -151,10 +162,8 @@ class _Folder:
             if bn.inputs[0].dtype == bn.outputs[0].dtype:
                 self.graph.bypass(bn)
             else:
-                bn.operation = cast_layer(
-                    bn.inputs[0], bn.operation.dtype_policy, bn.operation.name
-                )
-                bn.kwargs, bn.edit = {}, None
+                cast = cast_layer(bn.inputs[0], bn.operation.dtype_policy, bn.operation.name)
+                self.graph.replace(bn, replace(bn, operation=cast, kwargs={}, edit=None))
 
     def outcome(self, bn: Node) -> Outcome:
         if bn not in self.moves:
@@ -174,18 +183,14 @@ class _Folder:
 
 def _mask_reader(bn: Node) -> Node | None:
     """A later layer that may read the mask which this call was given and hands on."""
-    stack, seen = list(bn.outputs[0].uses), set()
-    while stack:
-        node = stack.pop()
+
+    def takes_ours(node: Node) -> bool:
+        return node.kwargs.get("mask") is None
+
+    for node in filter(takes_ours, descendants(bn.outputs, past=takes_ours)):
         layer = node.operation
-        if node in seen or layer is None:
-            continue
-        seen.add(node)
-        if node.kwargs.get("mask") is not None:
-            continue
         if isinstance(layer, keras.Layer) and type(layer) not in BN_TYPES:
             takes_mask = any(name.endswith("mask") for name in call_parameters(layer))
             if takes_mask or isinstance(layer, _MASKED_MERGES) or not is_standard(layer):
                 return node
-        stack += [user for value in node.outputs for user in value.uses]
     return None

@@ -1,6 +1,7 @@
 """The intermediate representation. A node is one call, so shared layers need no special case."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -104,7 +105,61 @@ class Graph:
         new.uses += old.uses
         del self.calls[node]
 
-    def insert_before(self, user: Node, node: Node) -> None:
-        nodes = list(self.calls)
+    def insert(self, layer: keras.Layer, user: Node, index: int) -> Node:
+        """Put a call of `layer` on input number `index` of `user`."""
+        old = user.inputs[index]
+        node = Node(layer, user.path, user.order, (Slot(0),), {}, [old])
+        node.outputs = [Value(layer.compute_output_shape(old.shape), old.dtype, node, [user])]
+        old.uses[old.uses.index(user)] = node
+        user.inputs[index] = node.outputs[0]
+        nodes = [*self.calls, self.sink]
         nodes.insert(nodes.index(user), node)
-        self.calls = dict.fromkeys(nodes)
+        for order, each in enumerate(nodes):
+            each.order = order
+        self.calls = dict.fromkeys(nodes[:-1])
+        return node
+
+    def replace(self, node: Node, like: Node) -> None:
+        """Make `node` the call that `like` is, between the tensors that `node` already has."""
+        node.operation, node.path, node.edit = like.operation, like.path, like.edit
+        node.args, node.kwargs = like.args, like.kwargs
+
+    def validate(self) -> None:
+        """Raise `BrokenGraph` unless the order is topological and every link runs both ways."""
+        readers: dict[Value, list[Node]] = {value: [] for value in self.inputs}
+        order = -1
+        for node in [*self.calls, self.sink]:
+            if node.order <= order:
+                raise BrokenGraph(f"{node.path!r} is out of order")
+            order = node.order
+            for value in node.inputs:
+                if value not in readers:
+                    raise BrokenGraph(f"{node.path!r} reads a tensor that nothing before it makes")
+                readers[value].append(node)
+            for value in node.outputs:
+                if value.producer is not node:
+                    raise BrokenGraph(f"an output of {node.path!r} names another producer")
+                readers[value] = []
+        for value, nodes in readers.items():
+            if Counter(value.uses) != Counter(nodes):
+                source = value.producer.path if value.producer else "an input"
+                raise BrokenGraph(f"the readers of {source!r} are not those that it lists")
+
+
+class BrokenGraph(Exception):
+    """An edit left the graph inconsistent. This is a fault of keras-bn, never of the model."""
+
+
+def descendants(
+    values: Iterable[Value], past: Callable[[Node], bool] = lambda _: True
+) -> Iterator[Node]:
+    """The nodes after `values`, nearest first. The walk goes on only `past` some of them."""
+    queue = list(dict.fromkeys(user for value in values for user in value.uses))
+    seen = set(queue)
+    for node in queue:
+        yield node
+        for value in node.outputs if past(node) else ():
+            for user in value.uses:
+                if user not in seen:
+                    seen.add(user)
+                    queue.append(user)

@@ -9,7 +9,7 @@ from keras import tree
 from ..layer import BN_TYPES
 from .copying import duplicate, from_config, retype_batch_norm
 from .ir import Edit, EnterTime, Graph, LeaveTime, Node, Value
-from .read import symbol
+from .reading import symbol
 from .structure import building, input_layers, new_inputs, output_names, output_structure
 
 
@@ -175,7 +175,7 @@ class _Builder:
 
 def _same(a: Edit | None, b: Edit | None) -> bool:
     """Calls of one layer stay shared if they were edited alike."""
-    if a and b and a.config.get("strides") != b.config.get("strides"):
+    if a and b and a.config != b.config:
         return False
     left, right = _weights(a), _weights(b)
     return len(left) == len(right) and all(map(np.array_equal, left, right))

@@ -5,11 +5,12 @@ import functools
 import inspect
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import keras
 
+from ..errors import InputError
 from ..layer import BN_TYPES
 
 
@@ -27,6 +28,18 @@ def has_graph(layer: Any) -> bool:
     if type(layer).call is not base.call or type(layer).__call__ is not base.__call__:
         return False
     return bool(getattr(layer, "inputs", None))
+
+
+def require_built(model: keras.Model) -> None:
+    if not isinstance(model, keras.Model):
+        raise InputError(
+            f"Expected a keras.Model, received {type(model).__name__}. "
+            "Load a saved model with keras.saving.load_model first."
+        )
+    if not model.built:
+        raise InputError(
+            f"{model.name!r} has no weights yet. Start it with keras.Input, or call it on data."
+        )
 
 
 def input_structure(model: keras.Model) -> Any:
@@ -74,8 +87,10 @@ def call_parameters(layer: Any) -> tuple[str, ...]:
     return tuple(inspect.signature(type(layer).call).parameters)[1:]
 
 
-def walk(root: keras.Layer) -> Iterator[tuple[str, keras.Layer]]:
-    """Each layer in `root`, itself first, with its path below `root`."""
+def walk(
+    root: keras.Layer, into: Callable[[keras.Layer], bool] = lambda _: True
+) -> Iterator[tuple[str, keras.Layer]]:
+    """Each layer in `root`, itself first, with its path. The walk goes only `into` some layers."""
     seen: set[int] = set()
     stack: list[tuple[str, Any]] = [("", root)]
     while stack:
@@ -86,6 +101,8 @@ def walk(root: keras.Layer) -> Iterator[tuple[str, keras.Layer]]:
         if isinstance(item, keras.Layer):
             path = prefix + item.name
             yield path, item
+            if not into(item):
+                continue
             prefix = "" if item is root else f"{path}/"
             children = item.layers if has_graph(item) else list(vars(item).values())
         else:

@@ -18,8 +18,8 @@ from keras_bn.folding.driver import fold_and_rewrite
 from keras_bn.folding.rules import rule_for
 from keras_bn.folding.rules.step import current, only_group
 from keras_bn_export import export
-from keras_bn_export.quantizer import Reader
-from keras_bn_export.runtime import session
+from keras_bn_export.formats.onnx.runtime import session
+from keras_bn_export.int8.quantizer import Reader
 from keras_bn_models import cnn, load_data, residual_network
 from tests.benchmarks.networks import NETWORKS, build, data, onnx_runner, usual_export
 from tests.benchmarks.timing import geometric_mean, header, race, row, times

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 from keras import layers as L
 
-from keras_bn_export.runtime import session
+from keras_bn_export.formats.onnx.runtime import session
 from tests.support import lifelike
 
 BN = L.BatchNormalization

@@ -33,3 +33,16 @@ def command(capfd):
         return status, *capfd.readouterr()
 
     return run
+
+
+@pytest.fixture
+def refused(command, tmp_path):
+    def run(model, *arguments, says):
+        status, out, err = command("export", model, "-o", tmp_path / "out", *arguments)
+        message = err[err.index("error:") :]
+        assert (status, out) == (2, "")
+        assert all(words in message for words in says), message
+        assert len(message.splitlines()) <= 3
+        assert not (tmp_path / "out").exists()
+
+    return run

@@ -6,7 +6,8 @@ import pytest
 from keras import layers as L
 
 from keras_bn import BatchNorm, InputError
-from keras_bn_export import CheckFailed, agreement, export, runtime
+from keras_bn_export import CheckFailed, check, export
+from keras_bn_export.formats.onnx import runtime
 from keras_bn_models import cnn, load_data
 from tests.export.judge import op_types, run_onnx
 from tests.support import chain, lifelike
@@ -107,6 +108,6 @@ def test_a_missed_threshold_writes_nothing(saved, model, tmp_path, command, rng)
 def test_near_ties_are_excused_but_not_in_a_model_of_nothing_but_ties():
     wanted = np.array([[0.51, 0.49], [0.9, 0.1], [0.01, 0.99], [0.99, 0.01]])
     got = np.array([[0.49, 0.51], [0.4, 0.6], [0.01, 0.99], [0.99, 0.01]])
-    assert agreement.change(wanted, got, squashed=True) == agreement.Change(0.25, 0.5)
-    assert agreement.change(wanted[:, 1:], got[:, 1:], squashed=True) == agreement.Change(0.25, 0.5)
-    assert agreement.change(wanted[:1], got[:1], squashed=True).error == 1
+    assert check.change(wanted, got, squashed=True) == check.Change(0.25, 0.5)
+    assert check.change(wanted[:, 1:], got[:, 1:], squashed=True) == check.Change(0.25, 0.5)
+    assert check.change(wanted[:1], got[:1], squashed=True).error == 1

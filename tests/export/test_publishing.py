@@ -9,7 +9,8 @@ import keras
 import pytest
 
 from keras_bn import InputError
-from keras_bn_export import export, pipeline, publishing, verify
+from keras_bn_export import export, publishing, verify
+from keras_bn_export.formats import saved_model
 
 
 def content(folder):
@@ -94,7 +95,7 @@ def test_a_failed_export_leaves_the_last_good_one(
     def fail(*_):
         raise error
 
-    monkeypatch.setattr(pipeline, "write_saved_model", fail)
+    monkeypatch.setattr(saved_model, "write", fail)
     with pytest.raises(raised, match=message):
         export(model, tmp_path)
     assert content(tmp_path) == before

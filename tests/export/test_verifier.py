@@ -10,7 +10,8 @@ from keras import layers as L
 
 from keras_bn import BatchNorm, InputError
 from keras_bn.folding import search
-from keras_bn_export import CheckFailed, export, onnx_writer, verify
+from keras_bn_export import CheckFailed, export, verify
+from keras_bn_export.formats.onnx import writer as onnx_writer
 from tests.export.judge import damage
 from tests.support import chain, graph, sample
 

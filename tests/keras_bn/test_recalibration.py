@@ -3,7 +3,8 @@ import numpy as np
 import pytest
 from keras import layers as L
 
-from keras_bn import BatchNorm, InputError, Recalibrate, population, recalibrate
+from keras_bn import BatchNorm, InputError, Recalibrate, recalibrate
+from keras_bn.statistics import population
 from tests.support import both_layers, chain, graph, numpy, randomised
 
 

@@ -1,0 +1,60 @@
+"""The table of formats. Importing it loads no framework; each format's code loads on first use."""
+
+import importlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    import keras
+
+    from .artifact import Artifact, Subject, Written
+
+
+class Code(Protocol):
+    """What the module of a format defines."""
+
+    def refuse(self, model: "keras.Model") -> None:
+        """Raise `InputError`, before any work is done, if the model cannot take this form."""
+
+    def write(self, subject: "Subject", path: Path) -> "Written":
+        """Write the folded model."""
+
+    def load(self, subject: "Subject", path: Path) -> "Artifact":
+        """Open a file, ours or another exporter's, that should compute what the model does."""
+
+
+@dataclass(frozen=True)
+class Format:
+    """`suffixes` tell its files apart, or `marker` is a file inside its folders.
+
+    A format that is `for_serving` gets the model after the rewrites, and any other the plain fold.
+    One that is `float32_at_best` may compute a float64 model in float32.
+    """
+
+    file_name: str
+    module: str
+    suffixes: tuple[str, ...] = ()
+    marker: str | None = None
+    int8_name: str | None = None
+    for_serving: bool = True
+    float32_at_best: bool = False
+
+    @property
+    def code(self) -> Code:
+        return importlib.import_module(self.module, __name__)
+
+    def recognises(self, path: Path) -> bool:
+        if self.marker:
+            return (path / self.marker).is_file()
+        return path.is_file() and path.suffix.lower() in self.suffixes
+
+
+FORMATS = {
+    "onnx": Format(
+        "model.onnx", ".onnx", (".onnx",), int8_name="model.int8.onnx", float32_at_best=True
+    ),
+    "saved_model": Format("saved_model", ".saved_model", marker="saved_model.pb"),
+    "keras": Format("folded.keras", ".keras_file", (".keras", ".h5"), for_serving=False),
+}
+DEFAULT_FORMATS = ("onnx", "saved_model")

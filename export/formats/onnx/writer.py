@@ -1,0 +1,151 @@
+"""Convert a model with tf2onnx, bind its weights, optimise it and write it."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import onnx
+import onnx_ir as ir
+import tensorflow as tf
+from keras import tree
+from tf2onnx.tfonnx import process_tf_graph
+
+from ...errors import gist
+from ...model import Inputs, Port
+from ..tracing import concrete, constant, flattened, inner_functions_inlined, run_with
+from .graph_edits import bind_captures, fix_reshapes, to_float32
+from .handlers import handlers
+from .passes import optimise
+from .refusals import inexpressible
+from .runtime import PRODUCER, RUNTIME_ERRORS
+
+OPSET = 18
+# Protobuf's limit, less room for the graph.
+MAX_BYTES = 2**31 - 2**26
+# Kernels larger than this bypass the converter, which would copy them a dozen times.
+_LATE_SIZE = 4096
+
+
+def write_onnx(
+    model: keras.Model, inputs: Inputs, outputs: tuple[Port, ...], path: Path
+) -> list[str]:
+    """Write the file, and return the dtypes that it computes in float32 instead."""
+    lower = ["float16", "bfloat16"]
+    while True:
+        converted, lowered = _convert(model, inputs, outputs, lower)
+        try:
+            optimise(converted, path)
+        except RUNTIME_ERRORS as error:
+            # onnxruntime has float64 kernels for some ops only; convolutions are not among them.
+            if "float64" not in lower and _uses_float64(converted):
+                lower.append("float64")
+                continue
+            nodes = ir.traversal.RecursiveGraphIterator(converted.graph)
+            named = [node.op_type for node in nodes if node.name and node.name in str(error)]
+            raise inexpressible(model, set(named[-1:]), gist(error)) from error
+        return lowered
+
+
+def _uses_float64(model: ir.Model) -> bool:
+    values = [*model.graph.inputs, *(value for node in model.graph for value in node.outputs)]
+    return any(value.dtype == ir.DataType.DOUBLE for value in values)
+
+
+def _convert(
+    model: keras.Model, inputs: Inputs, outputs: tuple[Port, ...], lower: list[str]
+) -> tuple[ir.Model, list[str]]:
+    late = [v for v in model.variables if v.ndim > 1 and v.shape.num_elements() > _LATE_SIZE]
+
+    def function(x: list[tf.Tensor], kernels: list[tf.Tensor]) -> list[tf.Tensor]:
+        given = dict(zip(map(id, late), kernels, strict=True))
+        results = run_with(
+            model, inputs.pack(x), lambda v: given[id(v)] if id(v) in given else constant(v)
+        )
+        return [tf.identity(result) for result in tree.flatten(results)]
+
+    specs = [port.spec for port in inputs.ports], [tf.TensorSpec(v.shape, v.dtype) for v in late]
+    with inner_functions_inlined():
+        traced = concrete(model, function, *specs)
+    fed = [tensor.name for tensor in traced.inputs[: len(inputs.ports) + len(late)]]
+    fetched = [tensor.name for tensor in traced.outputs]
+    graph_def = traced.graph.as_graph_def()
+    fix_reshapes(graph_def, traced.graph)
+    tables = bind_captures(graph_def, traced)
+    lowered = to_float32(graph_def, lower)
+    with tf.Graph().as_default() as graph, _quiet():
+        tf.import_graph_def(flattened(graph_def, fed, fetched), name="")
+        try:
+            proto = process_tf_graph(
+                graph,
+                opset=OPSET,
+                continue_on_error=True,
+                custom_op_handlers=handlers(tables),
+                input_names=fed,
+                output_names=fetched,
+            ).make_model("")
+        except Exception as error:
+            raise inexpressible(model, set(), gist(error)) from error
+    converted = ir.from_proto(proto)
+    nodes = ir.traversal.RecursiveGraphIterator(converted.graph)
+    if unknown := {n.op_type for n in nodes if not onnx.defs.has(n.op_type, n.domain)}:
+        raise inexpressible(model, unknown, f"ONNX has no op for {', '.join(sorted(unknown))}.")
+    _bind_kernels(converted.graph, dict(zip(fed[len(inputs.ports) :], late, strict=True)))
+    _name_ports(converted.graph, inputs.ports, outputs)
+    converted.producer_name, converted.producer_version = PRODUCER, version("keras-bn")
+    return converted, lowered
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """tf2onnx logs a traceback for each op that it cannot convert; we raise one error instead."""
+    logger = logging.getLogger("tf2onnx")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+def _bind_kernels(graph: ir.Graph, kernels: dict[str, keras.Variable]) -> None:
+    for value in list(graph.inputs):
+        if value.name in kernels and value.dtype:
+            graph.inputs.remove(value)
+            array = np.asarray(kernels[value.name].value, value.dtype.numpy())
+            value.const_value = ir.tensor(array, name=value.name)
+            graph.register_initializer(value)
+
+
+def _name_ports(graph: ir.Graph, inputs: tuple[Port, ...], outputs: tuple[Port, ...]) -> None:
+    """Give the ends the model's names, shapes and dtypes. NumPy cannot feed or fetch bfloat16."""
+
+    def declare(value: ir.Value, port: Port) -> ir.Value:
+        dtype = tf.as_dtype("float32" if port.dtype == "bfloat16" else port.dtype)
+        free = ["batch", *(f"{port.name}_{axis}" for axis in range(1, len(port.shape)))]
+        value.name = port.name
+        value.dtype = ir.DataType.from_numpy(np.dtype(dtype.as_numpy_dtype))
+        if port.shape:
+            value.shape = ir.Shape(
+                [size or name for size, name in zip(port.shape, free, strict=True)]
+            )
+        return value
+
+    for index, (old, port) in enumerate(zip(list(graph.inputs), inputs, strict=True)):
+        graph.inputs[index] = new = declare(ir.Value(), port)
+        cast = _cast(new, old.dtype, ir.Value(name=old.name))
+        old.replace_all_uses_with(cast.outputs[0], replace_graph_outputs=True)
+        graph.insert_before(graph[0], cast)
+    for index, (old, port) in enumerate(zip(list(graph.outputs), outputs, strict=True)):
+        graph.outputs[index] = new = declare(ir.Value(), port)
+        graph.append(_cast(old, new.dtype, new))
+
+
+def _cast(source: ir.Value, dtype: Any, target: ir.Value) -> ir.Node:
+    if source.dtype == dtype:
+        return ir.node("Identity", [source], outputs=[target])
+    return ir.node("Cast", [source], {"to": int(dtype)}, outputs=[target])

@@ -1,0 +1,34 @@
+"""The user's model: load it, describe its inputs and outputs, and look inside a call."""
+
+from .loading import import_modules, load_model
+from .original import Original, Source, open_model
+from .signature import (
+    Arrays,
+    Inputs,
+    Port,
+    declares_inputs,
+    inputs_of,
+    outputs_of,
+    to_array,
+    weight_bytes,
+)
+from .taps import Point, Recording, recording
+
+__all__ = [
+    "Arrays",
+    "Inputs",
+    "Original",
+    "Point",
+    "Port",
+    "Recording",
+    "Source",
+    "declares_inputs",
+    "import_modules",
+    "inputs_of",
+    "load_model",
+    "open_model",
+    "outputs_of",
+    "recording",
+    "to_array",
+    "weight_bytes",
+]
