@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from ..tracing import all_nodes, make_constant
+from ..tracing import all_nodes, flattened, make_constant
 
 Tables = dict[str, tuple[np.ndarray, np.ndarray]]
 
@@ -80,3 +80,12 @@ def to_float32(graph_def: Any, dtypes: list[str]) -> list[str]:
         for argument in (*function.signature.input_arg, *function.signature.output_arg):
             argument.type = lowered(argument.type)
     return sorted(found)
+
+
+def prepare(function: Any, fed: list[str], fetched: list[str]) -> tuple[Any, Tables, list[str]]:
+    """A concrete function as a GraphDef for tf2onnx, its tables, and the dtypes it lost."""
+    graph_def = function.graph.as_graph_def()
+    fix_reshapes(graph_def, function.graph)
+    tables = bind_captures(graph_def, function)
+    lowered = to_float32(graph_def, ["float16", "bfloat16"])
+    return flattened(graph_def, fed, fetched), tables, lowered

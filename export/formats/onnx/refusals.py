@@ -1,14 +1,21 @@
 """Say which layer ONNX cannot express, and why."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import keras
+import onnx
+import onnx_ir as ir
 import tensorflow as tf
 
 from keras_bn import InputError
 from keras_bn.graph import has_graph, read
 
+from ...errors import gist
+from ...model import Inputs
 from ..tracing import all_nodes
+from .runtime import RUNTIME_ERRORS
 
 
 def inexpressible(model: keras.Model, ops: set[str], cause: str) -> InputError:
@@ -32,3 +39,28 @@ def _user_of(model: keras.Model, ops: set[str]) -> str:
         if any(inner.op in ops for inner in all_nodes(graph_def)):
             return f"Layer {node.path!r}"
     return f"Model {model.name!r}"
+
+
+class Inexpressible(Exception):
+    """`node` has no right form in ONNX. `remedy` is what to try besides another format."""
+
+    def __init__(self, node: ir.Node, cause: str, remedy: str = "") -> None:
+        super().__init__(cause)
+        self.node, self.remedy = node, remedy
+
+
+def refuse_unconverted(graph: ir.Graph) -> None:
+    for node in ir.traversal.RecursiveGraphIterator(graph):
+        if not onnx.defs.has(node.op_type, node.domain):
+            raise Inexpressible(node, f"ONNX has no op for {node.op_type}.")
+
+
+@contextlib.contextmanager
+def explained(model: keras.Model, inputs: Inputs) -> Iterator[None]:
+    """Turn a failure to convert into an `InputError` that names the layer."""
+    try:
+        yield
+    except Inexpressible as error:
+        raise inexpressible(model, {error.node.op_type}, str(error)) from error
+    except RUNTIME_ERRORS as error:
+        raise inexpressible(model, set(), gist(error)) from error
