@@ -14,6 +14,7 @@ from keras_bn.graph import call_parameters, standing_in, walk
 
 from ..errors import gist
 from ..model import Inputs
+from .stand_ins import stand_ins
 
 
 def run_with(model: keras.Model, x: Any, stand_in: Callable[[keras.Variable], Any]) -> Any:
@@ -22,10 +23,12 @@ def run_with(model: keras.Model, x: Any, stand_in: Callable[[keras.Variable], An
     Passing `training=False` ourselves is what turns the Random* layers off.
     """
     mapping = [(variable, stand_in(variable)) for variable in model.variables]
-    wrappers = [layer for _, layer in walk(model) if type(layer) is keras.layers.TimeDistributed]
+    layers = [layer for _, layer in walk(model)]
+    wrappers = [layer for layer in layers if type(layer) is keras.layers.TimeDistributed]
     with (
         keras.StatelessScope(mapping, initialize_variables=False),
         standing_in((layer, {"call": _all_steps_at_once(layer)}) for layer in wrappers),
+        standing_in((layer, stand_ins(layer)) for layer in layers),
     ):
         return model(x, training=False)
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import keras
 import numpy as np
-import onnx
 import onnx_ir as ir
 import tensorflow as tf
 from keras import tree
@@ -17,12 +16,13 @@ from tf2onnx.tfonnx import process_tf_graph
 
 from ...errors import gist
 from ...model import Inputs, Port
-from ..tracing import concrete, constant, flattened, inner_functions_inlined, run_with
-from .graph_edits import bind_captures, fix_reshapes, to_float32
+from ..tracing import concrete, constant, inner_functions_inlined, run_with
+from .graph_edits import prepare
 from .handlers import handlers
+from .kernels import fit_to_runtime
 from .passes import optimise
-from .refusals import inexpressible
-from .runtime import PRODUCER, RUNTIME_ERRORS
+from .refusals import Inexpressible, explained
+from .runtime import PRODUCER
 
 OPSET = 18
 # Protobuf's limit, less room for the graph.
@@ -35,29 +35,14 @@ def write_onnx(
     model: keras.Model, inputs: Inputs, outputs: tuple[Port, ...], path: Path
 ) -> list[str]:
     """Write the file, and return the dtypes that it computes in float32 instead."""
-    lower = ["float16", "bfloat16"]
-    while True:
-        converted, lowered = _convert(model, inputs, outputs, lower)
-        try:
-            optimise(converted, path)
-        except RUNTIME_ERRORS as error:
-            # onnxruntime has float64 kernels for some ops only; convolutions are not among them.
-            if "float64" not in lower and _uses_float64(converted):
-                lower.append("float64")
-                continue
-            nodes = ir.traversal.RecursiveGraphIterator(converted.graph)
-            named = [node.op_type for node in nodes if node.name and node.name in str(error)]
-            raise inexpressible(model, set(named[-1:]), gist(error)) from error
-        return lowered
-
-
-def _uses_float64(model: ir.Model) -> bool:
-    values = [*model.graph.inputs, *(value for node in model.graph for value in node.outputs)]
-    return any(value.dtype == ir.DataType.DOUBLE for value in values)
+    with explained(model, inputs):
+        converted, lowered = _convert(model, inputs, outputs)
+        optimise(converted, path)
+    return lowered
 
 
 def _convert(
-    model: keras.Model, inputs: Inputs, outputs: tuple[Port, ...], lower: list[str]
+    model: keras.Model, inputs: Inputs, outputs: tuple[Port, ...]
 ) -> tuple[ir.Model, list[str]]:
     late = [v for v in model.variables if v.ndim > 1 and v.shape.num_elements() > _LATE_SIZE]
 
@@ -73,12 +58,9 @@ def _convert(
         traced = concrete(model, function, *specs)
     fed = [tensor.name for tensor in traced.inputs[: len(inputs.ports) + len(late)]]
     fetched = [tensor.name for tensor in traced.outputs]
-    graph_def = traced.graph.as_graph_def()
-    fix_reshapes(graph_def, traced.graph)
-    tables = bind_captures(graph_def, traced)
-    lowered = to_float32(graph_def, lower)
+    graph_def, tables, lowered = prepare(traced, fed, fetched)
     with tf.Graph().as_default() as graph, _quiet():
-        tf.import_graph_def(flattened(graph_def, fed, fetched), name="")
+        tf.import_graph_def(graph_def, name="")
         try:
             proto = process_tf_graph(
                 graph,
@@ -89,11 +71,9 @@ def _convert(
                 output_names=fetched,
             ).make_model("")
         except Exception as error:
-            raise inexpressible(model, set(), gist(error)) from error
+            raise Inexpressible(None, gist(error)) from error
     converted = ir.from_proto(proto)
-    nodes = ir.traversal.RecursiveGraphIterator(converted.graph)
-    if unknown := {n.op_type for n in nodes if not onnx.defs.has(n.op_type, n.domain)}:
-        raise inexpressible(model, unknown, f"ONNX has no op for {', '.join(sorted(unknown))}.")
+    lowered += fit_to_runtime(converted)
     _bind_kernels(converted.graph, dict(zip(fed[len(inputs.ports) :], late, strict=True)))
     _name_ports(converted.graph, inputs.ports, outputs)
     converted.producer_name, converted.producer_version = PRODUCER, version("keras-bn")
