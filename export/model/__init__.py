@@ -1,10 +1,11 @@
 """The user's model: load it, describe its inputs and outputs, and look inside a call."""
 
-from .loading import import_modules, load_model
+from .loading import import_modules
 from .original import Original, Source, open_model
 from .signature import (
     Arrays,
     Inputs,
+    InputShape,
     Port,
     declares_inputs,
     inputs_of,
@@ -16,6 +17,7 @@ from .taps import Point, Recording, recording
 
 __all__ = [
     "Arrays",
+    "InputShape",
     "Inputs",
     "Original",
     "Point",
@@ -25,7 +27,6 @@ __all__ = [
     "declares_inputs",
     "import_modules",
     "inputs_of",
-    "load_model",
     "open_model",
     "outputs_of",
     "recording",

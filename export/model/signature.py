@@ -2,7 +2,8 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import keras
@@ -13,6 +14,8 @@ from keras import tree
 from keras_bn import InputError
 from keras_bn.graph import input_layers, input_structure, output_names
 
+from .shapes import InputShape, Shape, read_shapes, text
+
 Arrays = list[np.ndarray]
 
 
@@ -21,7 +24,7 @@ class Port:
     """An input or output. None stands for a free axis."""
 
     name: str
-    shape: tuple[int | None, ...]
+    shape: Shape
     dtype: str
 
     @property
@@ -53,6 +56,10 @@ class Inputs:
     def pack(self, flat: Any) -> Any:
         return tree.pack_sequence_as(self.structure, list(flat))
 
+    def with_shapes(self, shapes: Iterable[Shape]) -> "Inputs":
+        pairs = zip(self.ports, shapes, strict=True)
+        return replace(self, ports=tuple(replace(port, shape=shape) for port, shape in pairs))
+
     def call(self, model: keras.Model, arrays: Arrays) -> Any:
         """The model's outputs at inference, in its own structure."""
         return model(self.pack(map(tf.convert_to_tensor, arrays)), training=False)
@@ -63,25 +70,78 @@ def declares_inputs(model: keras.Model) -> bool:
     return bool(getattr(model, "inputs", None))
 
 
-def inputs_of(model: keras.Model, example: Any = None) -> Inputs:
-    """The declared inputs or, for a subclassed model, those of the example data."""
+def inputs_of(
+    model: keras.Model, example: Any = None, input_shape: InputShape | None = None
+) -> Inputs:
+    """The declared inputs or, for a subclassed model, those of the example data.
+
+    `input_shape` frees axes of the example data, fixes free ones, or stands in for the data.
+    """
+    given = read_shapes(input_shape)
     if declares_inputs(model):
         if any(x.sparse or x.ragged for x in model.inputs):
             raise InputError("Sparse and ragged inputs cannot be exported. Make them dense.")
         structure = input_structure(model)
         names = _names(structure, [layer.name for layer in input_layers(model)])
         shapes = [(tuple(x.shape), x.dtype) for x in model.inputs]
-    elif example is None:
-        raise InputError(
-            f"{model.name!r} does not declare its inputs. Pass example data (--data, or data=) "
-            "to give their shapes and dtypes."
-        )
-    else:
+    elif example is not None:
         structure, arrays = example, tree.flatten(example)
         names = _names(structure, ["input"] * len(arrays))
         shapes = [((None, *x.shape[1:]), _dtype_for(model, x)) for x in arrays]
+    elif given:
+        return _from_shapes(model, given)
+    else:
+        raise InputError(
+            f"{model.name!r} does not declare its inputs. Pass example data (--data, or data=) "
+            "or their shapes (--input-shape, or input_shape=)."
+        )
     ports = tuple(Port(name, *rest) for name, rest in zip(names, shapes, strict=True))
-    return Inputs(ports, tree.map_structure(lambda _: 0, structure))
+    inputs = Inputs(ports, tree.map_structure(lambda _: 0, structure))
+    wanted = _by_name(given, names)
+    return inputs.with_shapes(
+        _reshaped(port, wanted.get(port.name), may_free=not declares_inputs(model))
+        for port in ports
+    )
+
+
+def _from_shapes(model: keras.Model, given: dict[str, Shape] | list[Shape]) -> Inputs:
+    """Float inputs, for a model that has neither declared them nor been given data."""
+    if isinstance(given, dict):
+        structure: Any = dict.fromkeys(given, 0)
+    else:
+        structure = [0] * len(given) if len(given) > 1 else 0
+    names = _names(structure, ["input"] * len(given))
+    shapes, dtype = _by_name(given, names), _dtype_for(model, np.zeros(0))
+    return Inputs(tuple(Port(name, (None, *shapes[name]), dtype) for name in names), structure)
+
+
+def _by_name(given: dict[str, Shape] | list[Shape], names: list[str]) -> dict[str, Shape]:
+    if isinstance(given, dict) and given.keys() <= set(names):
+        return given
+    if isinstance(given, list) and len(given) in (0, len(names)):
+        return dict(zip(names, given, strict=False))
+    raise InputError(
+        f"The model's inputs are {', '.join(names)}. Give --input-shape (input_shape=) one shape "
+        "for each, in that order, or name some of them, as in NAME=None,None,3."
+    )
+
+
+def _reshaped(port: Port, wanted: Shape | None, *, may_free: bool) -> Shape:
+    """`wanted`, with the port's batch axis unless it has one of its own."""
+    if wanted is None:
+        return port.shape
+    shape = wanted if len(wanted) == len(port.shape) else (port.shape[0], *wanted)
+    fits = len(shape) == len(port.shape) and all(
+        old is None or new == old or (new is None and may_free)
+        for old, new in zip(port.shape, shape, strict=True)
+    )
+    if not fits:
+        source = "the data gives" if may_free else "the model declares"
+        raise InputError(
+            f"The input shape {text(wanted)} does not fit {port.name!r}, for which {source} "
+            f"{text(port.shape[1:])} after the batch axis."
+        )
+    return shape
 
 
 def _dtype_for(model: keras.Model, array: np.ndarray) -> str:

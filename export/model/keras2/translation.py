@@ -1,0 +1,181 @@
+"""A Keras 2 model as a Keras 3 model, call by call."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
+
+import keras
+import tensorflow as tf
+import tf_keras
+from keras import KerasTensor
+
+from keras_bn import InputError
+from keras_bn.graph import building, walk
+
+from .guests import Keras2Call
+from .layers import MERGES, OldLayer, Twin, Untranslatable, new_name, twin_of
+from .operations import OPERATIONS
+
+# tf-keras exports neither class: a symbolic tensor, and one call of a layer.
+OldTensor: TypeAlias = Any
+OldCall: TypeAlias = Any
+
+_RECURRENT = (tf_keras.layers.RNN, tf_keras.layers.Bidirectional)
+# Under a padding mask, these give other values or another mask in Keras 3.
+_UNLIKE_UNDER_MASK = {*MERGES, "MultiHeadAttention", "Softmax", "TimeDistributed"}
+
+
+def translate(old: tf_keras.Model) -> tuple[keras.Model, tuple[str, ...]]:
+    """The translation, and a note on the layers that it still runs in tf-keras, if any."""
+    with building(len(old.submodules)):
+        model = _Translator().model(old if _has_graph(old) else _in_a_graph(old), masked=False)
+    guests = [path for path, layer in walk(model) if isinstance(layer, Keras2Call)]
+    if not guests:
+        return model, ()
+    names = ", ".join(guests[:5]) + (f" and {len(guests) - 5} more" if guests[5:] else "")
+    return model, (
+        f"Exported as tf-keras runs them, with no BN folded in or across them: {names}.",
+    )
+
+
+def answers(old: tf_keras.Model) -> Callable[..., Any]:
+    """The model, in a form that runs on a CPU."""
+    if any(getattr(part, "data_format", "") == "channels_first" for part in old.submodules):
+        # On most CPUs, only XLA has these convolutions and pools.
+        return tf.function(old, jit_compile=True)  # type: ignore[no-any-return]
+    return old  # type: ignore[no-any-return]
+
+
+def _has_graph(layer: OldLayer) -> bool:
+    """Whether this is a model that computes what its graph of layers says, and no subclass."""
+    stock = type(layer).call.__module__.startswith("tf_keras.")
+    return isinstance(layer, tf_keras.Model) and stock and bool(layer.inputs)
+
+
+def _in_a_graph(old: tf_keras.Model) -> tf_keras.Model:
+    """A subclassed model as the one layer of another, with the inputs that it was saved for."""
+    if not (saved := old.save_spec()):
+        raise InputError(f"{old.name!r} has no weights yet. Call it on data, and save it again.")
+    inputs = tf.nest.map_structure(
+        lambda spec: tf_keras.Input(type_spec=spec, name=spec.name), saved[0][0]
+    )
+    return tf_keras.Model(inputs, old(inputs), name=old.name)
+
+
+def _calls(old: tf_keras.Model) -> Iterator[OldCall]:
+    """The calls between a model's inputs and outputs, each after those that it reads."""
+    makers = {
+        id(y): call
+        for layer in old.layers
+        for call in layer.inbound_nodes
+        for y in tf.nest.flatten(call.outputs)
+    }
+    done, wanted = {id(x) for x in old.inputs}, list(old.outputs)
+    while wanted:
+        if id(wanted[-1]) in done:
+            wanted.pop()
+            continue
+        call = makers[id(wanted[-1])]
+        if missing := [x for x in call.keras_inputs if id(x) not in done]:
+            wanted += missing
+        else:
+            done.update(map(id, tf.nest.flatten(call.outputs)))
+            yield call
+
+
+def _arguments(call: OldCall, tensors: list[Any]) -> tuple[list[Any], dict[str, Any]]:
+    """The call's arguments, with `tensors` in the place of its own."""
+    given = dict(zip(map(id, call.keras_inputs), tensors, strict=True))
+    args, kwargs = tf.nest.map_structure(
+        lambda leaf: given.get(id(leaf), leaf), (call.call_args, call.call_kwargs)
+    )
+    return list(args), kwargs
+
+
+def _input(x: OldTensor, name: str | None = None) -> KerasTensor:
+    if not isinstance(x.type_spec, tf.TensorSpec):
+        raise InputError("Sparse and ragged tensors cannot be exported. Make them dense.")
+    return keras.Input(batch_shape=tuple(x.shape), dtype=x.dtype.name, name=name)
+
+
+class _Translator:
+    def __init__(self) -> None:
+        # A layer that is called twice stays one layer.
+        self.twins: dict[int, Twin] = {}
+
+    def model(self, old: tf_keras.Model, *, masked: bool) -> keras.Model:
+        """`masked` says that the model's inputs may come with a padding mask."""
+        tensors = {
+            id(x): _input(x, name.replace("/", "."))
+            for x, name in zip(old.inputs, old.input_names, strict=True)
+        }
+        names: set[str] = set()
+        for call in _calls(old):
+            given = [tensors[id(x)] for x in call.keras_inputs]
+            has_mask = any(getattr(x, "_keras_mask", None) is not None for x in call.keras_inputs)
+            try:
+                results = self.translated(call, given, masked=masked or has_mask)
+            except (Untranslatable, TypeError, ValueError, NotImplementedError):
+                results = _as_guest(call, given, names)
+            names.add(new_name(call.layer))
+            tensors.update(zip(map(id, tf.nest.flatten(call.outputs)), results, strict=True))
+        inputs, outputs = (
+            tf.nest.map_structure(lambda x: tensors[id(x)], ends)
+            for ends in (old.input, old.output)
+        )
+        return keras.Model(inputs, outputs, name=new_name(old))
+
+    def twin(self, old: OldLayer, *, masked: bool = False) -> Twin:
+        if masked and type(old).__name__ in _UNLIKE_UNDER_MASK:
+            raise Untranslatable
+        if id(old) not in self.twins:
+            self.twins[id(old)] = (
+                Twin(self.model(old, masked=masked)) if _has_graph(old) else twin_of(old, self.twin)
+            )
+        return self.twins[id(old)]
+
+    def translated(self, call: OldCall, given: list[KerasTensor], *, masked: bool) -> list[Any]:
+        if symbol := getattr(call.layer, "symbol", None):
+            results = _operation(symbol, call)(given)
+        else:
+            args, kwargs = _arguments(call, given)
+            kwargs = {key: value for key, value in kwargs.items() if value is not None}
+            if isinstance(call.layer, _RECURRENT) and isinstance(args[0], list):
+                kwargs["initial_state"], args[0] = args[0][1:], args[0][0]
+            twin = self.twin(call.layer, masked=masked)
+            results = twin.layer(*args, **kwargs)
+            while twin.values:
+                layer, values = twin.values.pop()
+                layer.set_weights(values)
+                if isinstance(layer, keras.layers.Normalization):
+                    layer.finalize_state()
+        flat: list[KerasTensor] = keras.tree.flatten(results)
+        for new, old in zip(flat, tf.nest.flatten(call.outputs), strict=True):
+            if new.dtype != old.dtype.name or not old.shape.is_compatible_with(new.shape):
+                raise Untranslatable
+        return flat
+
+
+def _operation(symbol: str, call: OldCall) -> keras.Model:
+    """A model of one operation, since an operation cannot be given a name."""
+    if symbol not in OPERATIONS:
+        raise Untranslatable
+    inputs = [_input(x) for x in call.keras_inputs]
+    args, kwargs = _arguments(call, inputs)
+    kwargs.pop("name", None)
+    return keras.Model(inputs, OPERATIONS[symbol](*args, **kwargs), name=new_name(call.layer))
+
+
+def _as_guest(call: OldCall, given: list[KerasTensor], taken: set[str]) -> list[KerasTensor]:
+    def run(tensors: list[tf.Tensor]) -> Any:
+        args, kwargs = _arguments(call, tensors)
+        return call.layer(*args, **kwargs)
+
+    takes, gives = (
+        [x.type_spec for x in tf.nest.flatten(side)] for side in (call.keras_inputs, call.outputs)
+    )
+    name = new_name(call.layer)
+    if name in taken:
+        name += f".{call.layer.inbound_nodes.index(call)}"
+    guest = Keras2Call(run, takes, gives, name)
+    results: list[KerasTensor] = keras.tree.flatten(guest(given[0] if len(given) == 1 else given))
+    return results
