@@ -1,11 +1,16 @@
-"""Moving averages that warm up, ignore bad batches and agree across replicas."""
+"""Moving averages that warm up and ignore bad batches.
 
+Mean and variance are the two rows of one tensor here, which halves the number of operations.
+"""
+
+import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import keras
 from keras import ops
 
-from .kernels import Moments, Tensor, replica_sum
+from .kernels import Moments, Tensor
 from .kernels.portable import at_least_one
 
 # The update count of statistics that need no warm-up. A float32 counter stops here by itself.
@@ -13,43 +18,56 @@ WARM = float(2**24)
 _WARM_UP_SCALE = 10.0
 
 
-class Sample(NamedTuple):
-    """What one batch says about the population, and whether to believe it."""
+class Step(NamedTuple):
+    """One update: whether its batch is to be believed, and how many updates came before."""
 
-    mean: Tensor
-    variance: Tensor
     usable: Tensor
+    updates: Tensor
+
+    def move(self, average: Tensor, value: Tensor, momentum: float) -> Tensor:
+        """`average`, moved toward `value` with the momentum min(momentum, t / (t + 10))."""
+        if momentum == 1:  # This means that the statistics never move, so it gets no warm-up.
+            return average
+        rate = ops.maximum(_WARM_UP_SCALE / (self.updates + _WARM_UP_SCALE), 1 - momentum)
+        return ops.where(self.usable, average + (value - average) * rate, average)
 
 
-def sample(batch: Moments, *, pool_replicas: bool) -> Sample:
-    """The batch's mean and unbiased variance; unusable if not finite, or from under two values."""
-    mean, variance, count = batch
-    if pool_replicas and (across := replica_sum()):
-        own, own_mean = ops.convert_to_tensor(count, mean.dtype), mean
-        count = across(own)
-        mean = across(own * own_mean) / at_least_one(count)
-        variance = across(own * (variance + ops.square(own_mean - mean))) / at_least_one(count)
-    variance = variance * (count / at_least_one(count - 1))
-    # A NaN or infinite mean makes the variance NaN, and NaN fails every comparison.
-    usable = ops.all(variance < float("inf"))
-    if not (isinstance(count, float) and count > 1):
-        usable = ops.logical_and(usable, count > 1)
-    return Sample(ops.stop_gradient(mean), ops.stop_gradient(variance), usable)
+# Given the layer, its averages, the batch's statistics and the step, returns the new averages.
+Blend = Callable[[keras.Layer, Tensor, Tensor, Step], Tensor]
 
 
-def rate(momentum: float, updates: Tensor) -> Tensor:
-    """The weight of the next batch: 1 - min(momentum, t / (t + 10)) after t updates.
+def blend(layer: keras.Layer, old: Tensor, sample: Tensor, step: Step) -> Tensor:
+    """The plain moving average of mean and variance."""
+    return step.move(old, sample, layer.momentum)
 
-    A momentum of 1 means that the statistics never move, so it gets no warm-up.
+
+def update(layer: keras.Layer, batch: Moments, blend: Blend) -> None:
+    """Take the batch's mean and unbiased variance into the layer's averages.
+
+    A batch that is not finite, or has under two values per channel, changes nothing.
     """
-    if momentum == 1:
-        return 0.0
-    return ops.maximum(_WARM_UP_SCALE / (updates + _WARM_UP_SCALE), 1 - momentum)
+    old = ops.stack([layer.moving_mean.value, layer.moving_variance.value])
+    variance = batch.variance * (batch.count / at_least_one(batch.count - 1))
+    sample = ops.cast(ops.stop_gradient(ops.stack([batch.mean, variance])), old.dtype)
+    # A mean that is not finite makes the variance NaN, and NaN fails every comparison.
+    usable = ops.all(sample < math.inf)
+    if not (isinstance(batch.count, float) and batch.count > 1):
+        usable = ops.logical_and(usable, batch.count > 1)
+    updates = _updates_so_far(layer, old)
+    new = blend(layer, old, sample, Step(usable, updates))
+    layer.moving_mean.assign(new[0])
+    layer.moving_variance.assign(new[1])
+    layer.last_averages.assign(new)
+    layer.updates.assign(updates + ops.cast(usable, updates.dtype))
 
 
-def blend(average: keras.Variable, value: Tensor, weight: Tensor, usable: Tensor) -> Tensor:
-    """Move `average` toward `value` if the sample is usable, and return its new value."""
-    old = ops.convert_to_tensor(average)
-    new = ops.where(usable, old + (ops.cast(value, old.dtype) - old) * weight, old)
-    average.assign(new)
-    return new
+def _updates_so_far(layer: keras.Layer, averages: Tensor) -> Tensor:
+    """The count of updates, judged by the values: no hook sees every way of assigning them.
+
+    Averages that the last update did not write came from somewhere and are warm, unless they
+    are mean 0 and variance 1, as in a new layer.
+    """
+    untouched = ops.all(averages == layer.last_averages.value)
+    new = ops.all(averages == ops.convert_to_tensor([[0.0], [1.0]], averages.dtype))
+    count = layer.updates.value
+    return ops.where(new, 0, ops.where(untouched, count, WARM))

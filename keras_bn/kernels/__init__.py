@@ -5,8 +5,8 @@ import keras
 from .portable import Moments, Tensor
 
 if keras.config.backend() == "tensorflow":
-    from .tensorflow import moments, normalize, replica_sum
+    from .tensorflow import moments, normalize, pooled, replica_sum
 else:
-    from .portable import moments, normalize, replica_sum
+    from .portable import moments, normalize, pooled, replica_sum
 
-__all__ = ["Moments", "Tensor", "moments", "normalize", "replica_sum"]
+__all__ = ["Moments", "Tensor", "moments", "normalize", "pooled", "replica_sum"]

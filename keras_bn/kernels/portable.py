@@ -29,6 +29,11 @@ def replica_sum() -> ReplicaSum | None:
     return None
 
 
+def pooled(batch: Moments) -> Moments:
+    """The moments of all replicas' batches together; see `replica_sum`."""
+    return batch
+
+
 def channel_total(x: Tensor, axis: int) -> Tensor:
     """Sum over every axis but `axis`."""
     return ops.sum(x, axis=tuple(i for i in range(len(x.shape)) if i != axis))

@@ -31,6 +31,32 @@ def replica_sum() -> ReplicaSum | None:
     return lambda value: context.all_reduce(tf.distribute.ReduceOp.SUM, value)
 
 
+def pooled(batch: Moments) -> Moments:
+    """The moments of all replicas' batches together, or `batch` where the replicas cannot meet.
+
+    They cannot in a loop or a branch, which each may run a different number of times, and
+    MirroredStrategy does not let them inside a nested `tf.function`.
+    """
+    across = replica_sum()
+    graph = tf.compat.v1.get_default_graph()
+    if across is None or _in_control_flow(graph):
+        return batch
+    own = tf.convert_to_tensor(batch.count, batch.mean.dtype)
+    try:
+        count = across(own)
+    except RuntimeError:
+        return batch
+    divisor = portable.at_least_one(count)
+    mean = across(own * batch.mean) / divisor
+    return Moments(mean, across(own * (batch.variance + (batch.mean - mean) ** 2)) / divisor, count)
+
+
+def _in_control_flow(graph: tf.Graph) -> bool:
+    if not hasattr(graph, "outer_graph"):
+        return False
+    return graph.is_control_flow_graph or _in_control_flow(graph.outer_graph)
+
+
 def _on_cpu_kernels() -> bool:
     """XLA and accelerators sum as a tree and fuse by themselves: they get the portable kernel."""
     return tf.__internal__.get_enclosing_xla_context() is None and all(

@@ -59,6 +59,47 @@ def fit(strategy):
     ]
 
 
+class Cell(keras.Layer):
+    state_size = 2
+
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def build(self, shape):
+        self.layer.build(shape)
+
+    def call(self, x, states, training=False):
+        y = self.layer(x + states[0], training=training)
+        return y, [y]
+
+
+class Traced(keras.Layer):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def build(self, shape):
+        self.layer.build(shape)
+
+    def compute_output_shape(self, shape):
+        return shape[0], shape[2]
+
+    @tf.function
+    def call(self, x, training=False):
+        return self.layer(x, training=training)[:, 0]
+
+
+def fit_nested(strategy, wrap):
+    """Gamma and the moving mean after one step, with the layer in a graph of its own."""
+    with strategy.scope():
+        layer = BatchNorm()
+        model = keras.Sequential([keras.Input((3, 2)), wrap(layer)])
+        model.compile("sgd", "mse")
+    model.fit(X, X[:, 0], batch_size=8, shuffle=False, verbose=0)
+    return [layer.gamma.numpy().tolist(), layer.moving_mean.numpy().tolist()]
+
+
 if __name__ == "__main__":
     if "TF_CONFIG" in os.environ:
         strategy, results = tf.distribute.MultiWorkerMirroredStrategy(), {}
@@ -68,5 +109,9 @@ if __name__ == "__main__":
             tf.config.list_physical_devices("CPU")[0], halves
         )
         strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
-        results = {"fit": fit(strategy)}
+        results = {
+            "fit": fit(strategy),
+            "cell": fit_nested(strategy, lambda layer: keras.layers.RNN(Cell(layer))),
+            "function": fit_nested(strategy, Traced),
+        }
     print(json.dumps(results | {name: run(strategy, *case) for name, case in CASES.items()}))

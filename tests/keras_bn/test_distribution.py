@@ -40,6 +40,12 @@ def test_mirrored_strategy():
     results = replicas()
     assert_equal_to_one_device(results)
     assert results["fit"][0] == results["fit"][1] == pytest.approx(X.mean((0, 1)), abs=1e-6)
+    # In a loop or a nested function each replica keeps its own averages, as in Keras's layer.
+    assert results["function"][1] == pytest.approx(X[:4].mean((0, 1)), abs=1e-6)
+    for gamma, mean in (results["cell"], results["function"]):
+        assert np.isfinite([gamma, mean]).all()
+        assert 1 not in gamma
+        assert 0 not in mean
 
 
 def test_two_workers_on_loopback():

@@ -115,7 +115,7 @@ def test_inference_and_frozen_layers_use_the_moving_averages(options, rng):
     ours, stock = trained(rng, **options), layers.BatchNormalization(**options)
     x = rng.normal(size=(4, 5, 3)).astype("float32")
     stock.build(x.shape)
-    stock.set_weights(ours.get_weights()[:-1])
+    stock.set_weights(ours.get_weights())
     before = statistics(ours)
     np.testing.assert_array_equal(numpy(ours(x)), numpy(stock(x)))
     ours.trainable = False
@@ -136,14 +136,6 @@ def test_averages_warm_up_and_use_the_unbiased_variance(momentum, rng):
 
 def test_momentum_one_never_moves(rng):
     np.testing.assert_array_equal(statistics(trained(rng, momentum=1)), [[0] * 3, [1] * 3])
-
-
-def test_weights_of_keras_layer_start_warm():
-    layer = BatchNorm()
-    layer.build((None, 1))
-    layer.set_weights([np.ones(1), np.zeros(1), np.full(1, 5.0), np.ones(1)])
-    layer(np.array([[-1], [1]], "float32"), training=True)
-    assert numpy(layer.moving_mean) == pytest.approx(4.95)
 
 
 def test_one_short_epoch_is_as_good_at_inference_as_on_batch_statistics():
@@ -228,12 +220,12 @@ def test_renorm_matches_keras_from_the_same_state(clipping, rng):
         np.testing.assert_allclose(numpy(a), numpy(b), rtol=1e-4, atol=1e-4)
     ours(x, training=True)
     stock(x, training=True)
-    for a, b in zip(ours.get_weights()[:-1], stock.get_weights(), strict=True):
+    for a, b in zip(ours.get_weights(), stock.get_weights(), strict=True):
         np.testing.assert_allclose(a, b, rtol=1e-4)
 
 
 @pytest.mark.parametrize("renorm", [False, True])
-def test_files_keep_config_weights_and_the_warm_up(renorm, tmp_path, rng):
+def test_files_keep_class_config_and_weights(renorm, tmp_path, rng):
     def build():
         layer = BatchNorm(
             momentum=0.9, gamma_regularizer="l2", beta_constraint="non_neg", renorm=renorm, name="b"
@@ -248,7 +240,7 @@ def test_files_keep_config_weights_and_the_warm_up(renorm, tmp_path, rng):
     for loaded in (keras.saving.load_model(tmp_path / "m.keras"), other):
         np.testing.assert_equal(loaded.get_weights(), model.get_weights())
         assert loaded.layers[0].get_config() == model.layers[0].get_config()
-        assert numpy(loaded.layers[0].updates) == 1
+        assert type(loaded.layers[0]) is BatchNorm
         assert numpy(loaded.losses[0]) == pytest.approx(0.03)
 
 
@@ -322,13 +314,14 @@ def test_one_trace_serves_every_size_and_xla_gets_the_portable_kernel(jit, rng):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: BatchNorm(momentum=2), "`momentum` must be between 0 and 1"),
+        (lambda: BatchNorm(momentum=2), "`momentum` must be a float in the range"),
+        (lambda: BatchNorm(renorm_momentum=2), "`renorm_momentum` must be between 0 and 1"),
         (lambda: BatchNorm(epsilon=-1), "`epsilon` must not be negative"),
         (lambda: BatchNorm(axis=[1, 2]), "`axis` must be one integer"),
         (lambda: BatchNorm(axis=3).build((None, 2)), "axis=3 for an input of shape"),
         (lambda: BatchNorm().build((2, None)), "an axis of known size"),
-        (lambda: BatchNorm(renorm=True, renorm_clipping={"r": 1}), "only the keys"),
-        (lambda: BatchNorm(renorm=True, renorm_clipping={"dmax": -1}), "dmax >= 0"),
+        (lambda: BatchNorm(renorm=True, renorm_clipping={"r": 1}), "invalid keys"),
+        (lambda: BatchNorm(renorm=True, renorm_clipping={"dmax": -1}), "non-negative"),
         (lambda: BatchNorm()(np.ones((2, 2)), mask=np.ones((2, 2))), "without the channel axis"),
     ],
 )
