@@ -7,7 +7,6 @@ import keras
 import numpy as np
 from keras import ops
 
-from ..averages import WARM
 from ..layer import BatchNorm
 from .structure import is_standard, walk
 
@@ -33,8 +32,9 @@ def live_config(layer: keras.Layer) -> dict[str, Any]:
 
 def known_classes(layer: keras.Layer) -> Any:
     """A scope in which Keras can find the custom layers inside `layer`, registered or not."""
-    classes = {type(part).__name__: type(part) for _, part in walk(layer) if not is_standard(part)}
-    return keras.saving.custom_object_scope(classes)
+    # BatchNorm is registered, and has the `__name__` of Keras's layer.
+    classes = {type(part) for _, part in walk(layer) if not is_standard(part)} - {BatchNorm}
+    return keras.saving.custom_object_scope({kind.__name__: kind for kind in classes})
 
 
 def from_config(layer: keras.Layer, /, **changes: Any) -> keras.Layer:
@@ -108,5 +108,5 @@ def retype_batch_norm(layer: keras.Layer, new_type: Any, shape: Any, name: str) 
     copy.build(shape)
     state = {weight.name: weight for weight in layer.weights}
     for weight in copy.weights:
-        weight.assign(to_numpy(state[weight.name]) if weight.name in state else WARM)
+        weight.assign(to_numpy(state[weight.name]))
     return copy

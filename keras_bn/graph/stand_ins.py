@@ -2,27 +2,31 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
 
 _ABSENT = object()
 
 
 @contextlib.contextmanager
-def standing_in(changes: Iterable[tuple[Any, Mapping[str, Any]]]) -> Iterator[None]:
-    """Give each object the attributes that it is paired with, and its own back on leaving.
+def standing_in(changes: Iterable[tuple[object, Mapping[str, object]]]) -> Iterator[None]:
+    """Give each object or class the attributes that it is paired with, and its own back after.
 
-    They go straight into the object's `__dict__`, so Keras neither tracks nor refuses them.
+    They go straight into an object's `__dict__`, so Keras neither tracks nor refuses them.
     """
-    replaced = []
-    try:
+    with contextlib.ExitStack() as undo:
         for target, attributes in list(changes):
             for name, value in attributes.items():
-                replaced.append((vars(target), name, vars(target).get(name, _ABSENT)))
-                vars(target)[name] = value
+                undo.callback(_put, target, name, vars(target).get(name, _ABSENT))
+                _put(target, name, value)
         yield
-    finally:
-        for namespace, name, old in reversed(replaced):
-            if old is _ABSENT:
-                del namespace[name]
-            else:
-                namespace[name] = old
+
+
+def _put(target: object, name: str, value: object) -> None:
+    if isinstance(target, type):
+        if value is _ABSENT:
+            delattr(target, name)
+        else:
+            setattr(target, name, value)
+    elif value is _ABSENT:
+        del vars(target)[name]
+    else:
+        vars(target)[name] = value
