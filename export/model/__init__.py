@@ -1,5 +1,6 @@
 """The user's model: load it, describe its inputs and outputs, and look inside a call."""
 
+from .devices import on_the_cpu
 from .loading import import_modules
 from .original import Original, Source, open_model
 from .signature import (
@@ -27,6 +28,7 @@ __all__ = [
     "declares_inputs",
     "import_modules",
     "inputs_of",
+    "on_the_cpu",
     "open_model",
     "outputs_of",
     "recording",

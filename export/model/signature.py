@@ -53,6 +53,10 @@ class Inputs:
     ports: tuple[Port, ...]
     structure: Any
 
+    @property
+    def shapes(self) -> tuple[Shape, ...]:
+        return tuple(port.shape for port in self.ports)
+
     def pack(self, flat: Any) -> Any:
         return tree.pack_sequence_as(self.structure, list(flat))
 

@@ -27,6 +27,12 @@ class Twin:
     layer: keras.Layer
     values: list[tuple[keras.Layer, list[np.ndarray]]] = field(default_factory=list)
 
+    def set_weights(self) -> None:
+        for part, values in self.values:
+            part.set_weights(values)
+            if isinstance(part, layers.Normalization):
+                part.finalize_state()
+
 
 def _each_rank(*stems: str) -> set[str]:
     return {stem.format(f"{rank}D") for stem in stems for rank in (1, 2, 3)}
@@ -66,10 +72,15 @@ _ACTIVATIONS = {
 _DROPPED = (
     *("_initializer", "_regularizer", "_constraint", "implementation", "batch_input_shape"),
     *("input_length", "query_shape", "key_shape", "value_shape", "vocabulary_size"),
-    *("has_input_vocabulary", "vocabulary_dtype"),
+    *("has_input_vocabulary", "vocabulary_dtype", "noise_shape"),
 )
 # Keras 3 lacks these settings or differs in them, which is no matter while they have this value.
-_NEUTRAL = {"time_major": False, "ragged": False, "crop_to_aspect_ratio": False}
+_NEUTRAL = {
+    "time_major": False,
+    "ragged": False,
+    "crop_to_aspect_ratio": False,
+    "softmax_robust_masking": False,
+}
 _SYNCHRONIZED = tf_keras.layers.experimental.SyncBatchNormalization
 # Keras 2's hard_sigmoid is 0.2 x + 0.5, clipped. Keras 3's is x / 6 + 0.5, so it needs 1.2 x.
 _STEEPER = 1.2
@@ -157,7 +168,9 @@ def _alike(old: OldLayer, inner: Callable[[OldLayer], Twin]) -> Twin:
                 keras.Sequential([steeper, layers.Activation(**config)], name=config["name"])
             )
         values = _steeper(name, key, values)
+    trainable = config.pop("trainable")
     new = getattr(layers, name)(**config)
+    new.trainable = trainable
     return Twin(new, [(new, values)] if values else [])
 
 

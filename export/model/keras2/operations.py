@@ -53,7 +53,6 @@ OPERATIONS: dict[str, Operation] = {
     "expand_dims": lambda input, axis: ops.expand_dims(input, axis),
     "math.abs": ops.absolute,
     "math.add": _binary(ops.add),
-    "math.divide": _binary(ops.divide),
     "math.exp": ops.exp,
     "math.log": ops.log,
     "math.maximum": _binary(ops.maximum),

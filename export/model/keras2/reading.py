@@ -7,6 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 import tf_keras
+from tf_keras.src.saving.serialization_lib import SafeModeScope
 
 from keras_bn import InputError
 
@@ -32,7 +33,11 @@ def read(stored: Stored, *, safe_mode: bool) -> tf_keras.Model:
                     f"{stored.path} holds {code}, and loading it runs that code. "
                     "If you trust the file, pass --unsafe."
                 )
-    with as_keras_names_it(stored.weights) as weights, tf_keras.saving.custom_object_scope(custom):
+    with (
+        as_keras_names_it(stored.weights) as weights,
+        tf_keras.saving.custom_object_scope(custom),
+        SafeModeScope(safe_mode),
+    ):
         if stored.container is not Container.JSON:
             return tf_keras.models.load_model(weights, custom, compile=False, safe_mode=safe_mode)
         model = tf_keras.models.model_from_json(json.dumps(stored.config), custom)

@@ -12,22 +12,19 @@ from keras_bn import InputError
 from keras_bn.graph import building, walk
 
 from .guests import Keras2Call
-from .layers import MERGES, OldLayer, Twin, Untranslatable, new_name, twin_of
+from .layers import OldLayer, Twin, Untranslatable, new_name, twin_of
+from .masks import RECURRENT, hand_on, mask_of
 from .operations import OPERATIONS
 
 # tf-keras exports neither class: a symbolic tensor, and one call of a layer.
 OldTensor: TypeAlias = Any
 OldCall: TypeAlias = Any
 
-_RECURRENT = (tf_keras.layers.RNN, tf_keras.layers.Bidirectional)
-# Under a padding mask, these give other values or another mask in Keras 3.
-_UNLIKE_UNDER_MASK = {*MERGES, "MultiHeadAttention", "Softmax", "TimeDistributed"}
-
 
 def translate(old: tf_keras.Model) -> tuple[keras.Model, tuple[str, ...]]:
     """The translation, and a note on the layers that it still runs in tf-keras, if any."""
     with building(len(old.submodules)):
-        model = _Translator().model(old if _has_graph(old) else _in_a_graph(old), masked=False)
+        model = _Translator().model(old if _has_graph(old) else _in_a_graph(old))
     guests = [path for path, layer in walk(model) if isinstance(layer, Keras2Call)]
     if not guests:
         return model, ()
@@ -102,8 +99,8 @@ class _Translator:
         # A layer that is called twice stays one layer.
         self.twins: dict[int, Twin] = {}
 
-    def model(self, old: tf_keras.Model, *, masked: bool) -> keras.Model:
-        """`masked` says that the model's inputs may come with a padding mask."""
+    def model(self, old: tf_keras.Model, *, shares_masks: bool = False) -> keras.Model:
+        """A nested model `shares_masks` if they enter or leave it, which its graph does not show."""
         tensors = {
             id(x): _input(x, name.replace("/", "."))
             for x, name in zip(old.inputs, old.input_names, strict=True)
@@ -111,9 +108,8 @@ class _Translator:
         names: set[str] = set()
         for call in _calls(old):
             given = [tensors[id(x)] for x in call.keras_inputs]
-            has_mask = any(getattr(x, "_keras_mask", None) is not None for x in call.keras_inputs)
             try:
-                results = self.translated(call, given, masked=masked or has_mask)
+                results = self.translated(call, given, shares_masks)
             except (Untranslatable, TypeError, ValueError, NotImplementedError):
                 results = _as_guest(call, given, names)
             names.add(new_name(call.layer))
@@ -125,34 +121,39 @@ class _Translator:
         return keras.Model(inputs, outputs, name=new_name(old))
 
     def twin(self, old: OldLayer, *, masked: bool = False) -> Twin:
-        if masked and type(old).__name__ in _UNLIKE_UNDER_MASK:
-            raise Untranslatable
-        if id(old) not in self.twins:
-            self.twins[id(old)] = (
-                Twin(self.model(old, masked=masked)) if _has_graph(old) else twin_of(old, self.twin)
-            )
-        return self.twins[id(old)]
+        if id(old) in self.twins:
+            return self.twins[id(old)]
+        if _has_graph(old):
+            twin = Twin(self.model(old, shares_masks=masked or _any_mask(old.outputs)))
+        else:
+            twin = twin_of(old, self.twin)
+        return self.twins.setdefault(id(old), twin)
 
-    def translated(self, call: OldCall, given: list[KerasTensor], *, masked: bool) -> list[Any]:
-        if symbol := getattr(call.layer, "symbol", None):
-            results = _operation(symbol, call)(given)
+    def translated(
+        self, call: OldCall, given: list[KerasTensor], shares_masks: bool
+    ) -> list[KerasTensor]:
+        """The call's outputs in Keras 3."""
+        old, masked = call.layer, shares_masks or _any_mask(call.keras_inputs)
+        if symbol := getattr(old, "symbol", None):
+            results: list[KerasTensor] = keras.tree.flatten(_operation(symbol, call)(given))
         else:
             args, kwargs = _arguments(call, given)
             kwargs = {key: value for key, value in kwargs.items() if value is not None}
-            if isinstance(call.layer, _RECURRENT) and isinstance(args[0], list):
-                kwargs["initial_state"], args[0] = args[0][1:], args[0][0]
-            twin = self.twin(call.layer, masked=masked)
-            results = twin.layer(*args, **kwargs)
-            while twin.values:
-                layer, values = twin.values.pop()
-                layer.set_weights(values)
-                if isinstance(layer, keras.layers.Normalization):
-                    layer.finalize_state()
-        flat: list[KerasTensor] = keras.tree.flatten(results)
-        for new, old in zip(flat, tf.nest.flatten(call.outputs), strict=True):
-            if new.dtype != old.dtype.name or not old.shape.is_compatible_with(new.shape):
+            if isinstance(old, RECURRENT) and isinstance(args[0], list):
+                args[0], *kwargs["initial_state"] = args[0]
+            twin = self.twin(old, masked=masked)
+            results = keras.tree.flatten(twin.layer(*args, **kwargs))
+            twin.set_weights()
+            if masked and not _has_graph(old):
+                hand_on(old, twin.layer, None if shares_masks else mask_of(given[0]), results[0])
+        for y, wanted in zip(results, tf.nest.flatten(call.outputs), strict=True):
+            if y.dtype != wanted.dtype.name or not wanted.shape.is_compatible_with(y.shape):
                 raise Untranslatable
-        return flat
+        return results
+
+
+def _any_mask(tensors: list[OldTensor]) -> bool:
+    return any(mask_of(x) is not None for x in tensors)
 
 
 def _operation(symbol: str, call: OldCall) -> keras.Model:
