@@ -1,15 +1,25 @@
-"""The user's example data: read it, fit it to the model, and cut it into batches."""
+"""The user's example data, as `keras_bn.data` reads it: the inputs it implies, and its batches."""
 
-from .cutting import batches, predict
-from .rows import load, load_many
-from .scale import measure, never_trained, require_familiar_scale
+from keras_bn.data import Data, PixelRange, Rows, by_shape
+
+from .cutting import batches, cut, predict
+from .opening import inputs_for, load, load_many, many, open_data
+from .scale import require_familiar_scale, require_trained_scale, scale_advice
 
 __all__ = [
+    "Data",
+    "PixelRange",
+    "Rows",
     "batches",
+    "by_shape",
+    "cut",
+    "inputs_for",
     "load",
     "load_many",
-    "measure",
-    "never_trained",
+    "many",
+    "open_data",
     "predict",
     "require_familiar_scale",
+    "require_trained_scale",
+    "scale_advice",
 ]

@@ -6,25 +6,30 @@ from typing import Any
 
 import numpy as np
 
+from keras_bn.data import Rows
+
 from ..model import Arrays, Inputs, to_array
 
-_BATCH_BYTES = 2**22
+_BATCH_BYTES, _BATCH_ROWS = 2**22, 64
 
 
-def batches(inputs: Inputs, rows: Arrays, first: Iterable[int] = ()) -> list[Arrays]:
+def cut(inputs: Inputs, rows: Rows, first: Iterable[int] = ()) -> list[Rows]:
     """`rows` in batches of the `first` sizes, then of bounded size.
 
     Where the model fixes the size, all batches have that one, and rows left over are dropped.
     """
-    fixed, count = inputs.ports[0].shape[0], len(rows[0])
-    size = fixed or int(np.clip(_BATCH_BYTES // max(sum(x[:1].nbytes for x in rows), 1), 1, 64))
-    sizes = itertools.chain(() if fixed else first, itertools.repeat(size))
-    start, stop, parts = 0, count - count % fixed if fixed else count, []
-    while start < stop:
-        end = start + next(sizes)
-        parts.append([x[start:end] for x in rows])
-        start = end
-    return parts
+    if fixed := inputs.ports[0].shape[0]:
+        return [batch for batch in rows.cut(fixed) if len(batch) == fixed]
+    row_bytes = max(sum(x[:1].nbytes for x in rows.arrays), 1)
+    size = int(np.clip(_BATCH_BYTES // row_bytes, 1, _BATCH_ROWS))
+    edges = [0, *itertools.accumulate(first)]
+    head = [rows[start:stop] for start, stop in itertools.pairwise(edges) if start < len(rows)]
+    return head + rows[edges[-1] :].cut(size)
+
+
+def batches(inputs: Inputs, rows: Arrays, first: Iterable[int] = ()) -> list[Arrays]:
+    """As `cut`, for arrays without labels."""
+    return [batch.arrays for batch in cut(inputs, Rows(rows), first)]
 
 
 def predict(run: Callable[[Arrays], list[Any]], parts: list[Arrays]) -> Arrays:

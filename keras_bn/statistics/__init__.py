@@ -1,16 +1,23 @@
 """Population statistics: measure them, and store them in a model."""
 
-from .batches import Batches, fitted_shape
-from .population import Running, assign, measure, restoring
-from .recalibration import Recalibrate, recalibrate
+from .callback import Recalibrate
+from .learning import learning_batch_norms, never_trained
+from .population import Running, assign, measure
+from .recalibration import recalibrate
+from .scale import require_pixel_range, scale_advice, unfamiliar_scale
+from .trials import restoring, trial
 
 __all__ = [
-    "Batches",
     "Recalibrate",
     "Running",
     "assign",
-    "fitted_shape",
+    "learning_batch_norms",
     "measure",
+    "never_trained",
     "recalibrate",
+    "require_pixel_range",
     "restoring",
+    "scale_advice",
+    "trial",
+    "unfamiliar_scale",
 ]

@@ -5,31 +5,32 @@ each depth. A pass runs only the layers that it needs, and starts from the activ
 previous pass ended on, while those fit in `CACHE_BYTES`.
 """
 
-import contextlib
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import keras
 import numpy as np
 from keras import ops
 
 from .. import kernels
-from ..averages import WARM
+from ..data import Data, Rows
 from ..errors import InputError
 from ..graph.copying import to_numpy
 from ..graph.ir import Array, Node, Value
 from ..graph.reading import read
-from ..graph.stand_ins import standing_in
 from ..graph.structure import has_graph
 from ..layer import working_dtype
-from .batches import Batches, input_tensors
+from .trials import call, tapped, to_tensor, trial
 
 CACHE_BYTES = 2**29
 _MAX_ROUNDS = 50
 
+Method = Literal["exact", "estimate", "as_stored"]
 Values = dict[Value, Any]
+# Starts a pass over the data.
+Batches = Callable[[], Iterable[Rows]]
 # Wraps the batches of one pass, given the pass's number; for progress bars.
 Watch = Callable[[Iterable[Any], int], Iterable[Any]]
 
@@ -61,97 +62,90 @@ def assign(layer: keras.Layer, running: Running) -> None:
     values = {
         **dict.fromkeys(("moving_mean", "renorm_mean"), running.mean),
         **dict.fromkeys(("moving_stddev", "renorm_stddev"), stddev),
-        **{"moving_variance": running.variance, "updates": WARM},
+        "moving_variance": running.variance,
     }
     for weight in layer.non_trainable_weights:
         if weight.name in values:
             weight.assign(values[weight.name])
 
 
-@contextlib.contextmanager
-def restoring(model: keras.Model) -> Iterator[None]:
-    """Put back, on leaving, all state that running the model or assigning statistics changes."""
-    saved = [(v, ops.convert_to_numpy(v).copy()) for v in _state(model)]
-    try:
-        yield
-    finally:
-        for variable, value in saved:
-            variable.assign(value)
-
-
-def _state(model: keras.Model) -> list[keras.Variable]:
-    # Frozen kernels are non-trainable too, but large, and nothing here changes them.
-    return [v for v in model.non_trainable_variables if "kernel" not in v.name]
-
-
 def measure(
-    model: keras.Model, layers: dict[str, keras.Layer], data: Batches, *, exact: bool, watch: Watch
+    data: Data,
+    layers: dict[str, keras.Layer],
+    batches: Batches,
+    *,
+    method: Method,
+    watch: Watch = lambda batches, _: batches,
 ) -> dict[str, Running]:
-    """The population statistics of each of `layers` that runs. The model is left as it was."""
-    passes = _Passes(model, layers, data, watch)
-    with restoring(model), _tapped(layers.values(), passes.observe), _without_gradients():
-        if exact:
+    """The statistics of the input of each of `layers` that runs. The model is left as it was.
+
+    Args:
+        data: The data, opened for the model.
+        layers: The BNs to measure, by path. All others keep their stored statistics.
+        batches: Gives the rows of `data` to measure on, once for each pass.
+        method: What the `layers` normalize with meanwhile. "exact": their final statistics.
+            "estimate": those of the data so far. "as_stored": their stored ones. The last two
+            take one pass.
+        watch: Wraps the batches of each pass.
+
+    Raises:
+        InputError: If the data is too little, or makes a BN's input NaN.
+    """
+    if not layers:
+        return {}
+    passes = _Passes(data, layers, batches, watch)
+    with trial(), tapped(layers.values(), passes.observe):
+        if method == "exact":
             passes.exact()
         else:
-            passes.estimate()
+            passes.one_pass(assigning=method == "estimate")
     return {path: passes.found[id(bn)] for path, bn in layers.items() if id(bn) in passes.found}
 
 
-def _without_gradients() -> Any:
-    if keras.config.backend() != "torch":
-        return contextlib.nullcontext()
-    import torch
+class _Whole(Node):
+    """A model without a graph, as one node. Its `operation` is the `Data`."""
 
-    return torch.no_grad()
-
-
-def _tapped(
-    layers: Iterable[keras.Layer], observe: Callable[..., None]
-) -> contextlib.AbstractContextManager[None]:
-    """Show `observe` each call of the layers, wherever in a model it is made."""
-
-    def tap(layer: keras.Layer, call: Callable[..., Any]) -> Callable[..., Any]:
-        def tapped(inputs: Any, *args: Any, **kwargs: Any) -> Any:
-            observe(layer, inputs, kwargs.get("mask"))
-            return call(inputs, *args, **kwargs)
-
-        return tapped
-
-    return standing_in((layer, {"call": tap(layer, layer.call)}) for layer in layers)
+    def run(self, values: Values) -> None:
+        call(self.operation, [values[value] for value in self.inputs], training=False)
 
 
 class _Passes:
     def __init__(
-        self, model: keras.Model, layers: dict[str, keras.Layer], data: Batches, watch: Watch
+        self, data: Data, layers: dict[str, keras.Layer], batches: Batches, watch: Watch
     ) -> None:
-        self.model, self.data, self.watch = model, data, watch
+        self.data, self.batches, self.watch = data, batches, watch
         self.layers = {id(layer): (path, layer) for path, layer in layers.items()}
         self.found: dict[int, Running] = {}
         self.active: dict[int, Running] = {}
         self.trace: list[int] | None = None
-        self.eager_updates = False
+        self.assigning = False
         self.number = 0
         self.cache: list[Values] | None = None
         self.done: set[Node] = set()
-        if has_graph(model):
-            graph = read(model, open_time_distributed=False)
+        if has_graph(data.model):
+            graph = read(data.model, open_time_distributed=False)
             self.inputs, self.nodes = graph.inputs, list(graph)
         else:
-            self.inputs, self.nodes = [], []
+            self.inputs = [Value(x.shape, str(x.dtype)) for x in data.first.arrays]
+            self.nodes = [_Whole(data, "", 0, (), {}, self.inputs)]
+            for value in self.inputs:
+                value.uses += self.nodes
 
-    def observe(self, layer: keras.Layer, x: Any, mask: Any) -> None:
+    def observe(
+        self, layer: keras.Layer, own_call: Callable[..., Any], x: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         if self.trace is not None:
             self.trace.append(id(layer))
         if running := self.active.get(id(layer)):
-            x = ops.convert_to_tensor(x)
-            axis = layer.axis % len(x.shape)
-            running.add(kernels.moments(ops.cast(x, working_dtype(x)), axis, mask))
-            if self.eager_updates and running.count > 1:
+            tensor = ops.convert_to_tensor(x)
+            tensor = ops.cast(tensor, working_dtype(tensor))
+            running.add(kernels.moments(tensor, layer.axis % tensor.ndim, kwargs.get("mask")))
+            if self.assigning and running.count > 1:
                 assign(layer, running)
+        return own_call(x, *args, **kwargs)
 
-    def estimate(self) -> None:
-        """One pass in which each BN normalizes with the statistics of the data so far."""
-        self.eager_updates = True
+    def one_pass(self, *, assigning: bool) -> None:
+        self.assigning = assigning
         self.run_pass(set(self.layers), self.nodes, set())
 
     def exact(self) -> None:
@@ -176,19 +170,16 @@ class _Passes:
 
     def calls(self) -> dict[Node, list[int]]:
         """The BNs that each node calls, in order: inside a custom layer only a run can tell."""
-        whole = Node(self.model, "", 0, (), {}, [])
         calls: dict[Node, list[int]] = {}
-        for batch in self.data:
-            values = self.start(batch)
-            for node in self.nodes or [whole]:
-                self.trace = []
-                self.step(node, values)
-                # TimeDistributed calls its layers once per step; the steps are independent.
-                stepped = type(node.operation) is keras.layers.TimeDistributed
-                calls[node] = list(dict.fromkeys(self.trace)) if stepped else self.trace
-            self.trace = None
-            return calls
-        raise InputError("`data` is empty.")
+        values = self.start(self.data.first)
+        for node in self.nodes:
+            self.trace = []
+            node.run(values)
+            # TimeDistributed calls its layers once per step; the steps are independent.
+            stepped = type(node.operation) is keras.layers.TimeDistributed
+            calls[node] = list(dict.fromkeys(self.trace)) if stepped else self.trace
+        self.trace = None
+        return calls
 
     def schedule(
         self,
@@ -219,16 +210,8 @@ class _Passes:
             f"The statistics of {names} do not settle: a shared BN feeds itself. Use exact=False."
         )
 
-    def start(self, batch: Any) -> Values:
-        if not self.nodes:
-            return {None: batch}  # type: ignore[dict-item]
-        return dict(zip(self.inputs, input_tensors(self.model, batch), strict=True))
-
-    def step(self, node: Node, values: Values) -> None:
-        if self.nodes:
-            node.run(values)
-        else:
-            self.model(*values.values(), training=False)
+    def start(self, rows: Rows) -> Values:
+        return dict(zip(self.inputs, map(to_tensor, rows.arrays), strict=True))
 
     def run_pass(self, keys: set[int], nodes: list[Node], final: set[Node]) -> None:
         self.number += 1
@@ -242,10 +225,8 @@ class _Passes:
             settled = value.producer is None or value.producer in done
             return cache is not None and settled and any(u not in done for u in value.uses)
 
-        source = map(self.start, self.data) if self.cache is None else map(dict, self.cache)
+        source = map(self.start, self.batches()) if self.cache is None else map(dict, self.cache)
         for values in self.watch(source, self.number):
-            if not self.nodes:
-                self.model(*values.values(), training=False)
             for node in nodes:
                 node.run(values)
                 for value in node.inputs:
@@ -262,7 +243,7 @@ class _Passes:
     def store(self) -> None:
         measured, self.active = self.active, {}
         if not any(running.count for running in measured.values()):
-            raise InputError("`data` is empty, or all of it is masked.")
+            raise InputError("All of the data is masked. Pass rows that are not padding.")
         for key, running in measured.items():
             path, layer = self.layers[key]
             if running.count == 0:

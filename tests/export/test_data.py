@@ -14,16 +14,13 @@ def test_bad_data(saved, tmp_path, refused):
         refused(saved, "--data", tmp_path / "x.npy", says=says)
 
     check(np.ones((5, 3)), "(None, 4)", "rows have (3,)")
-    check(np.full((5, 4), np.nan), "NaN", "Remove")
-    check(np.ones((0, 4)), "fewer than 1")
+    check(np.ones((0, 4)), "empty")
     check(np.full((5, 4), "a"), "takes float32")
     check(np.array([{}], object), "pickled")
     np.savez(tmp_path / "x.npz", a=np.ones((5, 4)), b=np.ones(5))
     refused(saved, "--data", tmp_path / "x.npz", says=["['a', 'b']", "x.npz:KEY"])
     refused(saved, "--data", f"{tmp_path}/x.npz:c", says=["no array 'c'"])
     refused(saved, "--data", tmp_path / "none.npy", says=["is not a file"])
-    (tmp_path / "x.csv").write_text("1,2,3,4\n")
-    refused(saved, "--data", tmp_path / "x.csv", says=["numpy.save"])
 
 
 @pytest.mark.parametrize("save", [np.save, np.savez, np.savez_compressed])

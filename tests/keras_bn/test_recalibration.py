@@ -159,10 +159,9 @@ def test_a_failure_in_a_late_pass_changes_nothing(x):
     [
         (np.ones((0, 4)), "empty"),
         (np.ones((1, 4)), "one value per channel"),
-        (np.ones((5, 3)), r"shape \(5, 3\), but the model takes"),
+        (np.ones((5, 3)), r"rows have \(3,\)"),
         ((np.ones((5, 4)), np.ones(5)), "without labels"),
-        (iter([np.ones((5, 4))]), "read only once"),
-        ("x.npy", "must be NumPy arrays"),
+        ("x.npy", "not a file"),
     ],
 )
 def test_bad_data(data, message):

@@ -1,0 +1,7 @@
+"""A model's data, from memory, files or streams, as rows that fit its inputs."""
+
+from .reading import Data
+from .rows import Rows, by_shape
+from .sources import Nest, PixelRange
+
+__all__ = ["Data", "Nest", "PixelRange", "Rows", "by_shape"]
