@@ -34,24 +34,25 @@ class Keras2Call(keras.Layer):
         masks = [None] * len(tensors) if mask is None else keras.tree.flatten(mask)
         given = [tf.cast(x, dtype) for x, dtype in zip(tensors, self.dtypes, strict=True)]
         for x, x_mask in zip(given, masks, strict=True):
-            # Both Keras versions keep a tensor's mask here, so masks also come back this way.
-            x._keras_mask = x_mask
-        return _one_or_all(tf.nest.flatten(self.run(given)))
+            if x_mask is not None:
+                # Both versions keep a tensor's mask here, so masks also come back this way.
+                x._keras_mask = x_mask
+        return one_or_all(tf.nest.flatten(self.run(given)))
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> None:
         return None
 
     def compute_output_spec(self, inputs: Any, mask: Any = None) -> Any:
-        return _one_or_all([keras.KerasTensor(shape, dtype) for shape, dtype in self.gives])
+        return one_or_all([keras.KerasTensor(shape, dtype) for shape, dtype in self.gives])
 
     def compute_output_shape(self, input_shape: Any) -> Any:
-        return _one_or_all([tuple(shape) for shape, _ in self.gives])
+        return one_or_all([tuple(shape) for shape, _ in self.gives])
 
     def get_config(self) -> Config:
         raise NotImplementedError(f"{self.name!r} is a Keras 2 layer that Keras 3 lacks.")
 
 
-def _one_or_all(items: list[Any]) -> Any:
+def one_or_all(items: list[Any]) -> Any:
     return items[0] if len(items) == 1 else items
 
 

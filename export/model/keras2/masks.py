@@ -17,6 +17,18 @@ def mask_of(tensor: Any) -> Any:
     return getattr(tensor, "_keras_mask", None)
 
 
+def as_argument(old: OldLayer, kwargs: dict[str, Any], mask: keras.KerasTensor | None) -> None:
+    """Give a layer that reads its input's mask that mask as an argument, which copies keep.
+
+    Otherwise Keras 3 finds it on the input when it runs, but not beside an `initial_state`.
+    """
+    readers = (*RECURRENT, tf_keras.layers.GlobalAveragePooling1D, tf_keras.Model)
+    if mask is None and "initial_state" in kwargs:
+        raise Untranslatable
+    if mask is not None and isinstance(old, readers):
+        kwargs.setdefault("mask", mask)
+
+
 def hand_on(
     old: OldLayer, new: keras.Layer, mask: keras.KerasTensor | None, output: keras.KerasTensor
 ) -> None:
@@ -33,7 +45,6 @@ def hand_on(
         return
     if mask is None or not (per_step or isinstance(old, RECURRENT)):
         raise Untranslatable
-    # Later layers are now given the mask as an argument, which copies and files keep.
     output._keras_mask = mask
 
 

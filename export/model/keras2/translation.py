@@ -11,9 +11,9 @@ from keras import KerasTensor
 from keras_bn import InputError
 from keras_bn.graph import building, walk
 
-from .guests import Keras2Call
+from .guests import Keras2Call, one_or_all
 from .layers import OldLayer, Twin, Untranslatable, new_name, twin_of
-from .masks import RECURRENT, hand_on, mask_of
+from .masks import RECURRENT, as_argument, hand_on, mask_of
 from .operations import OPERATIONS
 
 # tf-keras exports neither class: a symbolic tensor, and one call of a layer.
@@ -100,7 +100,7 @@ class _Translator:
         self.twins: dict[int, Twin] = {}
 
     def model(self, old: tf_keras.Model, *, shares_masks: bool = False) -> keras.Model:
-        """A nested model `shares_masks` if they enter or leave it, which its graph does not show."""
+        """A nested model `shares_masks` if they enter or leave it, unseen by its graph."""
         tensors = {
             id(x): _input(x, name.replace("/", "."))
             for x, name in zip(old.inputs, old.input_names, strict=True)
@@ -141,18 +141,28 @@ class _Translator:
             kwargs = {key: value for key, value in kwargs.items() if value is not None}
             if isinstance(old, RECURRENT) and isinstance(args[0], list):
                 args[0], *kwargs["initial_state"] = args[0]
+            if masked:
+                as_argument(old, kwargs, mask_of(given[0]))
             twin = self.twin(old, masked=masked)
             results = keras.tree.flatten(twin.layer(*args, **kwargs))
             twin.set_weights()
             if masked and not _has_graph(old):
                 hand_on(old, twin.layer, None if shares_masks else mask_of(given[0]), results[0])
-        for y, wanted in zip(results, tf.nest.flatten(call.outputs), strict=True):
-            if y.dtype != wanted.dtype.name or not wanted.shape.is_compatible_with(y.shape):
-                raise Untranslatable
-        return results
+        pairs = zip(results, tf.nest.flatten(call.outputs), strict=True)
+        return [_like(y, wanted, new_name(old)) for y, wanted in pairs]
 
 
-def _any_mask(tensors: list[OldTensor]) -> bool:
+def _like(y: KerasTensor, wanted: OldTensor, name: str) -> KerasTensor:
+    """`y` in the dtype that it had in Keras 2, where counts were floats, for one."""
+    if not wanted.shape.is_compatible_with(y.shape):
+        raise Untranslatable
+    if y.dtype == wanted.dtype.name:
+        return y
+    x = keras.Input(batch_shape=y.shape, dtype=y.dtype)
+    return keras.Model(x, keras.ops.cast(x, wanted.dtype.name), name=f"{name}.cast")(y)
+
+
+def _any_mask(tensors: list[OldTensor | KerasTensor]) -> bool:
     return any(mask_of(x) is not None for x in tensors)
 
 
@@ -178,5 +188,7 @@ def _as_guest(call: OldCall, given: list[KerasTensor], taken: set[str]) -> list[
     if name in taken:
         name += f".{call.layer.inbound_nodes.index(call)}"
     guest = Keras2Call(run, takes, gives, name)
-    results: list[KerasTensor] = keras.tree.flatten(guest(given[0] if len(given) == 1 else given))
+    masks = [mask_of(x) for x in given]
+    options = {"mask": one_or_all(masks)} if _any_mask(given) else {}
+    results: list[KerasTensor] = keras.tree.flatten(guest(one_or_all(given), **options))
     return results
