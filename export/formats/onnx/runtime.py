@@ -7,6 +7,8 @@ import onnxruntime
 from onnxruntime.capi import onnxruntime_pybind11_state as errors
 
 PRODUCER = "keras-bn"
+# Where weights are kept in a file of their own, those of this size or more are.
+OUTSIDE_BYTES = 2**16
 Level = onnxruntime.GraphOptimizationLevel
 # They have no common base class but Exception.
 RUNTIME_ERRORS = (
@@ -19,9 +21,15 @@ RUNTIME_ERRORS = (
 
 
 def session(
-    model: Path | bytes, level: Any = Level.ORT_ENABLE_ALL, save_to: Path | None = None
+    model: Path | bytes,
+    level: Any = Level.ORT_ENABLE_ALL,
+    save_to: Path | None = None,
+    weights_to: str | None = None,
 ) -> onnxruntime.InferenceSession:
-    """A quiet session on the CPU, which writes the graph it would run to `save_to`."""
+    """A quiet session on the CPU, which writes the graph it would run to `save_to`.
+
+    `weights_to` names a file beside it, for the large weights.
+    """
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     options.graph_optimization_level = level
@@ -30,6 +38,10 @@ def session(
     if save_to:
         options.optimized_model_filepath = str(save_to)
         options.add_session_config_entry("session.disable_prepacking", "1")
+    if weights_to:
+        key = "session.optimized_model_external_initializers"
+        options.add_session_config_entry(f"{key}_file_name", weights_to)
+        options.add_session_config_entry(f"{key}_min_size_in_bytes", str(OUTSIDE_BYTES))
     try:
         return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     except errors.InvalidProtobuf as error:

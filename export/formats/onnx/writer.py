@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -20,9 +20,11 @@ from ..tracing import concrete, constant, inner_functions_inlined, run_with
 from .graph_edits import prepare
 from .handlers import handlers
 from .kernels import fit_to_runtime
+from .native import restore_native
 from .passes import optimise
 from .refusals import Inexpressible, explained
 from .runtime import PRODUCER
+from .spellings import spelled_for_onnx
 
 OPSET = 18
 # Protobuf's limit, less room for the graph.
@@ -54,7 +56,7 @@ def _convert(
         return [tf.identity(result) for result in tree.flatten(results)]
 
     specs = [port.spec for port in inputs.ports], [tf.TensorSpec(v.shape, v.dtype) for v in late]
-    with inner_functions_inlined():
+    with inner_functions_inlined(), spelled_for_onnx(model):
         traced = concrete(model, function, *specs)
     fed = [tensor.name for tensor in traced.inputs[: len(inputs.ports) + len(late)]]
     fetched = [tensor.name for tensor in traced.outputs]
@@ -73,9 +75,10 @@ def _convert(
         except Exception as error:
             raise Inexpressible(None, gist(error)) from error
     converted = ir.from_proto(proto)
+    restore_native(converted.graph)
+    _name_ports(converted.graph, inputs.ports, outputs)
     lowered += fit_to_runtime(converted)
     _bind_kernels(converted.graph, dict(zip(fed[len(inputs.ports) :], late, strict=True)))
-    _name_ports(converted.graph, inputs.ports, outputs)
     converted.producer_name, converted.producer_version = PRODUCER, version("keras-bn")
     return converted, lowered
 
@@ -96,7 +99,9 @@ def _bind_kernels(graph: ir.Graph, kernels: dict[str, keras.Variable]) -> None:
     for value in list(graph.inputs):
         if value.name in kernels and value.dtype:
             graph.inputs.remove(value)
-            array = np.asarray(kernels[value.name].value, value.dtype.numpy())
+            # Of a tensor, unlike a variable, NumPy makes no copy.
+            tensor = tf.convert_to_tensor(kernels[value.name].value)
+            array = np.asarray(tf.cast(tensor, value.dtype.numpy()))
             value.const_value = ir.tensor(array, name=value.name)
             graph.register_initializer(value)
 
@@ -104,24 +109,23 @@ def _bind_kernels(graph: ir.Graph, kernels: dict[str, keras.Variable]) -> None:
 def _name_ports(graph: ir.Graph, inputs: tuple[Port, ...], outputs: tuple[Port, ...]) -> None:
     """Give the ends the model's names, shapes and dtypes. NumPy cannot feed or fetch bfloat16."""
 
-    def declare(value: ir.Value, port: Port) -> ir.Value:
+    def declared(port: Port, shape: Sequence[int | str | None]) -> ir.Value:
         dtype = tf.as_dtype("float32" if port.dtype == "bfloat16" else port.dtype)
-        free = ["batch", *(f"{port.name}_{axis}" for axis in range(1, len(port.shape)))]
-        value.name = port.name
+        value = ir.Value(name=port.name, shape=ir.Shape(shape) if shape else None)
         value.dtype = ir.DataType.from_numpy(np.dtype(dtype.as_numpy_dtype))
-        if port.shape:
-            value.shape = ir.Shape(
-                [size or name for size, name in zip(port.shape, free, strict=True)]
-            )
         return value
 
-    for index, (old, port) in enumerate(zip(list(graph.inputs), inputs, strict=True)):
-        graph.inputs[index] = new = declare(ir.Value(), port)
+    for index, (old, port) in enumerate(zip(graph.inputs[: len(inputs)], inputs, strict=True)):
+        # Axes of one name are taken to be of one size, and inputs may differ in their rows.
+        rows = "batch" if len(inputs) == 1 else f"{port.name}_batch"
+        free = [f"{port.name}_{axis}" if axis else rows for axis in range(len(port.shape))]
+        shape = [size or name for size, name in zip(port.shape, free, strict=True)]
+        graph.inputs[index] = new = declared(port, shape)
         cast = _cast(new, old.dtype, ir.Value(name=old.name))
         old.replace_all_uses_with(cast.outputs[0], replace_graph_outputs=True)
         graph.insert_before(graph[0], cast)
     for index, (old, port) in enumerate(zip(list(graph.outputs), outputs, strict=True)):
-        graph.outputs[index] = new = declare(ir.Value(), port)
+        graph.outputs[index] = new = declared(port, port.shape)
         graph.append(_cast(old, new.dtype, new))
 
 

@@ -10,6 +10,9 @@ from keras import activations, layers
 from keras_bn.folding import layer_state
 from keras_bn.graph import standing_in, walk
 
+from ..recurrent import with_steps
+from .cells import steps_for
+
 _CONVOLUTIONS = (layers.Conv2D, layers.DepthwiseConv2D, layers.SeparableConv2D)
 
 
@@ -47,6 +50,8 @@ def _changes(layer: keras.Layer) -> dict[str, Any]:
     kind = type(layer)
     if layer.compute_dtype != "float32":
         return {}
+    if isinstance(layer, layers.RNN):
+        return with_steps(layer, steps_for)
     if kind is layers.BatchNormalization and layer.built:
         return _batch_norm(layer)
     if kind not in (*_CONVOLUTIONS, layers.Activation):

@@ -1,5 +1,6 @@
-"""Write a SavedModel whose weights are constants, so that TensorFlow can fuse and prepack them."""
+"""Write a SavedModel that holds each weight once, the small ones as constants."""
 
+import itertools
 from pathlib import Path
 from typing import Any
 
@@ -9,35 +10,63 @@ from keras import tree
 
 from keras_bn.graph import walk
 
-from ...model import Inputs, Port, weight_bytes
-from ..tracing import constant, run_with
+from ...model import Inputs, Port
+from ..tracing import concrete, constant, run_with
 from .fusable import fusable
 
-# Constants live in the graph, which protobuf limits to 2 GB. Larger models keep variables.
-MAX_FROZEN_BYTES = 2**30
+# TensorFlow computes with constants ahead of time and lays them out for its kernels. But it copies
+# them some twenty times to save, load and optimise a graph, and a variable not at all.
+MAX_FROZEN_BYTES = 2**24
+
+
+def _frozen(model: keras.Model) -> set[int]:
+    """The ids of the variables that become constants: the smallest, as far as there is room."""
+
+    def size(variable: keras.Variable) -> int:
+        return int(variable.shape.num_elements() * tf.as_dtype(variable.dtype).size)
+
+    ranked = sorted(model.variables, key=size)
+    totals = itertools.accumulate(map(size, ranked))
+    return {id(v) for v, total in zip(ranked, totals, strict=True) if total <= MAX_FROZEN_BYTES}
+
+
+def _serve(infer: Any, inputs: Inputs, specs: list[tf.TensorSpec]) -> Any:
+    """The function that takes what the model takes."""
+    if inputs.structure not in ([0], (0,)):
+        return tf.function(lambda x: infer(*tree.flatten(x)), [inputs.pack(specs)], autograph=False)
+    # Such a model takes both `x` and `[x]`. TensorFlow stacks the list, which adds an axis of 1.
+    (spec,) = specs
+
+    def serve(x: tf.Tensor) -> Any:
+        plain = tf.reshape(x, tf.shape(x)[tf.rank(x) - spec.shape.rank :])
+        return infer(tf.ensure_shape(plain, spec.shape))
+
+    return tf.function(serve, [tf.TensorSpec(None, spec.dtype, spec.name)], autograph=False)
 
 
 def write_saved_model(
     model: keras.Model, inputs: Inputs, outputs: tuple[Port, ...], path: Path
 ) -> None:
-    stand_in = constant if weight_bytes(model) <= MAX_FROZEN_BYTES else lambda v: v.value
+    frozen = _frozen(model)
     specs = [tf.TensorSpec(port.shape, port.dtype, port.key) for port in inputs.ports]
 
-    @tf.function(input_signature=[inputs.pack(specs)])
-    def serve(x: Any) -> Any:
-        with fusable(model):
-            return run_with(model, x, stand_in)
+    def stand_in(variable: keras.Variable) -> tf.Tensor:
+        # One read, since TensorFlow copies a variable for each read once it has gathered from it.
+        return constant(variable) if id(variable) in frozen else tf.convert_to_tensor(variable.value)
 
-    @tf.function(input_signature=specs)
+    # Both endpoints call this one graph.
+    with fusable(model):
+        infer = concrete(model, lambda *flat: run_with(model, inputs.pack(flat), stand_in), *specs)
+
+    @tf.function(input_signature=specs, autograph=False)
     def serving_default(*flat: tf.Tensor) -> dict[str, tf.Tensor]:
-        results = tree.flatten(serve(inputs.pack(flat)))
+        results = tree.flatten(infer(*flat))
         return {port.key: result for port, result in zip(outputs, results, strict=True)}
 
     module = tf.Module()
-    module.serve = serve
-    # What the function captures must be reachable from the module: lookup tables, and variables
-    # that a layer made without Keras.
-    module.captured = list(serve.get_concrete_function().variables) + [
+    module.serve = _serve(infer, inputs, specs)
+    # What the function captures must be reachable from the module: variables and lookup tables.
+    module.captured = list(infer.variables) + [
         value
         for _, layer in walk(model)
         for value in vars(layer).values()

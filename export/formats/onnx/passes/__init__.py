@@ -4,15 +4,17 @@ onnxruntime's own basic level does the general work: it folds constants, cancels
 fuses biases. tf2onnx's optimiser is slower at that, and crashes on some graphs.
 """
 
+import tempfile
 from pathlib import Path
 
+import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common
 from onnxscript.optimizer import fold_constants
 from onnxscript.rewriter import RewriteRuleSet
 from onnxscript.rewriter.pattern import RewriteRule
 
-from ..runtime import Level, session
+from ..runtime import OUTSIDE_BYTES, Level, session
 from . import activations, normalization, pooling
 from .constants import array
 from .squeezes import sink_squeezes
@@ -39,8 +41,11 @@ def _constants_last(graph: ir.Graph) -> None:
 
 
 def _simplified(model: ir.Model, scratch: Path) -> ir.Model:
-    session(ir.to_proto(model).SerializeToString(), Level.ORT_ENABLE_BASIC, save_to=scratch)
-    return ir.load(scratch, format="protobuf")
+    """The weights go to onnxruntime and back in files of their own, which spares four copies."""
+    before, after = scratch / "before.onnx", scratch / "after.onnx"
+    ir.save(model, before, external_data="before.data", size_threshold_bytes=OUTSIDE_BYTES)
+    session(before, Level.ORT_ENABLE_BASIC, save_to=after, weights_to="after.data")
+    return ir.load(after, format="protobuf")
 
 
 def optimise(model: ir.Model, path: Path) -> None:
@@ -54,9 +59,12 @@ def optimise(model: ir.Model, path: Path) -> None:
     _constants_last(model.graph)
     sink_squeezes(model.graph)
     rewrite(model, [*activations.RULES, *pooling.EARLY_RULES])
-    model = _simplified(model, path)
-    common.ShapeInferencePass(check_type=False, strict_mode=False)(model)
-    rewrite(model, [*normalization.RULES, *pooling.RULES])
-    # onnxruntime lists all its own domains, used or not.
-    common.RemoveUnusedOpsetsPass()(model)
-    ir.save(model, path)
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        model = _simplified(model, Path(scratch))
+        common.ShapeInferencePass(check_type=False, strict_mode=False)(model)
+        rewrite(model, [*normalization.RULES, *pooling.RULES])
+        # onnxruntime lists all its own domains, used or not.
+        common.RemoveUnusedOpsetsPass()(model)
+        proto = ir.to_proto(model)
+        onnx.load_external_data_for_model(proto, scratch)
+    onnx.save(proto, path, format="protobuf")
