@@ -32,16 +32,18 @@ def _frozen(model: keras.Model) -> set[int]:
 
 def _serve(infer: Any, inputs: Inputs, specs: list[tf.TensorSpec]) -> Any:
     """The function that takes what the model takes."""
-    if inputs.structure not in ([0], (0,)):
-        return tf.function(lambda x: infer(*tree.flatten(x)), [inputs.pack(specs)], autograph=False)
-    # Such a model takes both `x` and `[x]`. TensorFlow stacks the list, which adds an axis of 1.
-    (spec,) = specs
 
-    def serve(x: tf.Tensor) -> Any:
-        plain = tf.reshape(x, tf.shape(x)[tf.rank(x) - spec.shape.rank :])
-        return infer(tf.ensure_shape(plain, spec.shape))
+    def serve(x: Any) -> Any:
+        return infer(*tree.flatten(x))
 
-    return tf.function(serve, [tf.TensorSpec(None, spec.dtype, spec.name)], autograph=False)
+    def serve_one(x: tf.Tensor) -> Any:
+        """Takes both `x` and `[x]`. TensorFlow stacks that list, which adds an axis of 1."""
+        shape = specs[0].shape
+        return infer(tf.ensure_shape(tf.reshape(x, tf.shape(x)[tf.rank(x) - shape.rank :]), shape))
+
+    if inputs.structure in ([0], (0,)):
+        return tf.function(serve_one, [tf.TensorSpec(None, specs[0].dtype)], autograph=False)
+    return tf.function(serve, [inputs.pack(specs)], autograph=False)
 
 
 def write_saved_model(
@@ -52,11 +54,16 @@ def write_saved_model(
 
     def stand_in(variable: keras.Variable) -> tf.Tensor:
         # One read, since TensorFlow copies a variable for each read once it has gathered from it.
-        return constant(variable) if id(variable) in frozen else tf.convert_to_tensor(variable.value)
+        return (
+            constant(variable) if id(variable) in frozen else tf.convert_to_tensor(variable.value)
+        )
+
+    def inference(*flat: tf.Tensor) -> Any:
+        return run_with(model, inputs.pack(flat), stand_in)
 
     # Both endpoints call this one graph.
     with fusable(model):
-        infer = concrete(model, lambda *flat: run_with(model, inputs.pack(flat), stand_in), *specs)
+        infer = concrete(model, inference, *specs)
 
     @tf.function(input_signature=specs, autograph=False)
     def serving_default(*flat: tf.Tensor) -> dict[str, tf.Tensor]:
@@ -66,7 +73,8 @@ def write_saved_model(
     module = tf.Module()
     module.serve = _serve(infer, inputs, specs)
     # What the function captures must be reachable from the module: variables and lookup tables.
-    module.captured = list(infer.variables) + [
+    handles = set(map(id, infer.captured_inputs))
+    module.captured = [v for v in infer.variables if id(v.handle) in handles] + [
         value
         for _, layer in walk(model)
         for value in vars(layer).values()
