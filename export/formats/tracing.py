@@ -65,6 +65,16 @@ def concrete(model: keras.Model, function: Callable[..., Any], *specs: Any) -> A
         ) from error
 
 
+def captured(model: keras.Model, function: Any) -> list[Any]:
+    """The variables and lookup tables that must be saved along with a concrete function."""
+    handles = set(map(id, function.captured_inputs))
+    attributes = [value for _, layer in walk(model) for value in vars(layer).values()]
+    listed = [item for value in attributes if isinstance(value, list) for item in value]
+    resource = tf.saved_model.experimental.TrackableResource
+    tables = [value for value in attributes + listed if isinstance(value, resource)]
+    return [variable for variable in function.variables if id(variable.handle) in handles] + tables
+
+
 def traced_outputs(model: keras.Model, inputs: Inputs) -> Any:
     """Symbolic outputs, in the model's own structure."""
     specs = [port.spec for port in inputs.ports]

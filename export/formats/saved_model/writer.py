@@ -8,10 +8,8 @@ import keras
 import tensorflow as tf
 from keras import tree
 
-from keras_bn.graph import walk
-
 from ...model import Inputs, Port
-from ..tracing import concrete, constant, run_with
+from ..tracing import captured, concrete, constant, run_with
 from .fusable import fusable
 
 # TensorFlow computes with constants ahead of time and lays them out for its kernels. But it copies
@@ -72,13 +70,6 @@ def write_saved_model(
 
     module = tf.Module()
     module.serve = _serve(infer, inputs, specs)
-    # What the function captures must be reachable from the module: variables and lookup tables.
-    handles = set(map(id, infer.captured_inputs))
-    module.captured = [v for v in infer.variables if id(v.handle) in handles] + [
-        value
-        for _, layer in walk(model)
-        for value in vars(layer).values()
-        if isinstance(value, tf.saved_model.experimental.TrackableResource)
-    ]
+    module.captured = captured(model, infer)
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
     tf.saved_model.save(module, str(path), {"serving_default": serving_default}, options)
