@@ -1,91 +1,96 @@
-"""Edits that make a traced GraphDef fit for tf2onnx."""
+"""Edits that make a traced function fit for tf2onnx."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.framework.convert_to_constants import (
+    convert_variables_to_constants_v2_as_graph,
+)
 
-from ..tracing import all_nodes, flattened, make_constant
+from ..divisions import keep_divisions
+from ..precision import to_float32
+from ..tracing import flattened, make_constant
 
-Tables = dict[str, tuple[np.ndarray, np.ndarray]]
+GraphDef: TypeAlias = Any
+ConcreteFunction: TypeAlias = Any
+# The keys and values of each lookup table, by the name of the node that holds it.
+Tables: TypeAlias = dict[str, tuple[np.ndarray, np.ndarray]]
+# An op, which of its inputs, the op that makes that input, and the attribute with its dtype.
+_LOOSE_PATTERNS = {"Cast": (0, "Greater", "SrcT"), "Reshape": (1, "Pack", "Tshape")}
 
 
-def bind_captures(graph_def: Any, function: Any) -> Tables:
-    """Put captured tensors and variables into the graph, and return its lookup tables' content.
+def _frozen(function: ConcreteFunction) -> GraphDef:
+    """With what it captured as constants, which would otherwise be inputs of the file."""
+    if not function.captured_inputs:
+        return function.graph.as_graph_def()
+    return convert_variables_to_constants_v2_as_graph(function, lower_control_flow=False)[1]
 
-    Left as placeholders, they would become inputs that the file's user has to feed.
-    """
-    captured = {inner.op.name: outer for outer, inner in function.graph.captures}
-    variables = {id(variable.handle): variable for variable in function.variables}
+
+def _bind_tables(graph_def: GraphDef, function: ConcreteFunction) -> Tables:
+    """Declare the captured lookup tables in the graph, and return their content."""
+    handles = {inner.op.name: outer for outer, inner in function.graph.captures}
     nodes = {node.name: node for node in graph_def.node}
     tables: Tables = {}
     for node in graph_def.node:
-        handle = captured.get(node.input[0]) if node.input else None
-        if node.name in captured and captured[node.name].dtype != tf.resource:
-            make_constant(node, captured[node.name].numpy())
-        elif node.op == "ReadVariableOp" and id(handle) in variables:
-            make_constant(node, variables[id(handle)].numpy())
-        elif node.op == "LookupTableFindV2" and handle is not None:
-            table, types = nodes[node.input[0]], (node.attr["Tin"].type, node.attr["Tout"].type)
+        if node.op != "LookupTableFindV2":
+            continue
+        table = nodes[node.input[0]]
+        while table.op == "Identity":
+            table = nodes[table.input[0]]
+        if table.name in handles:
+            node.input[0], types = table.name, (node.attr["Tin"].type, node.attr["Tout"].type)
             table.op = "HashTableV2"
             table.ClearField("attr")
             table.attr["key_dtype"].type, table.attr["value_dtype"].type = types
             table.attr["shared_name"].s = table.name.encode()
             keys, values = tf.raw_ops.LookupTableExportV2(
-                table_handle=handle, Tkeys=types[0], Tvalues=types[1]
+                table_handle=handles[table.name], Tkeys=types[0], Tvalues=types[1]
             )
             tables[table.name] = keys.numpy(), values.numpy()
     return tables
 
 
-def fix_reshapes(graph_def: Any, graph: tf.Graph) -> None:
+def _fix_reshapes(graph_def: GraphDef, graph: tf.Graph) -> None:
     """Give each Reshape with one free axis a constant target, which needs no shape ops."""
+    shapes = {op.name: op.outputs[0].shape for op in graph.get_operations() if op.type == "Reshape"}
     for node in list(graph_def.node):
-        shape = (
-            graph.get_operation_by_name(node.name).outputs[0].shape
-            if node.op == "Reshape"
-            else None
-        )
+        shape = shapes.get(node.name)
         if shape and shape.as_list().count(None) == 1 and 0 not in shape:
             target = graph_def.node.add(name=f"{node.name}/fixed_shape")
-            sizes = [size or -1 for size in shape]
-            make_constant(
-                target, np.array(sizes, tf.as_dtype(node.attr["Tshape"].type).as_numpy_dtype)
-            )
+            dtype = tf.as_dtype(node.attr["Tshape"].type).as_numpy_dtype
+            make_constant(target, np.array([size or -1 for size in shape], dtype))
             node.input[1] = target.name
 
 
-def to_float32(graph_def: Any, dtypes: list[str]) -> list[str]:
-    """Compute in float32 wherever the graph uses one of `dtypes`; return those that it used."""
-    codes = {tf.as_dtype(name).as_datatype_enum: name for name in dtypes}
-    found = set()
+def _hide_from_rewriters(graph_def: GraphDef) -> None:
+    """Put an Identity into two patterns that tf2onnx matches too loosely.
 
-    def lowered(code: int) -> int:
-        if code not in codes:
-            return code
-        found.add(codes[code])
-        return int(tf.float32.as_datatype_enum)
-
-    for node in all_nodes(graph_def):
-        node.ClearField("experimental_type")
-        for attribute in node.attr.values():
-            if attribute.HasField("type"):
-                attribute.type = lowered(attribute.type)
-            elif attribute.HasField("list") and attribute.list.type:
-                attribute.list.type[:] = [lowered(code) for code in attribute.list.type]
-            elif attribute.HasField("tensor") and attribute.tensor.dtype in codes:
-                value = tf.make_ndarray(attribute.tensor).astype("float32")
-                attribute.tensor.CopyFrom(tf.make_tensor_proto(value))
-    for function in graph_def.library.function:
-        for argument in (*function.signature.input_arg, *function.signature.output_arg):
-            argument.type = lowered(argument.type)
-    return sorted(found)
+    It takes `x * (limit > x)` for a ReLU with a threshold, as it does `x * (x > limit)`. And it
+    takes a reshape to (the rows of any other tensor, -1) for a Flatten.
+    """
+    # Inside a function, an input also names which output of its node it is.
+    functions = [(function.node_def, ":output:0") for function in graph_def.library.function]
+    for nodes, output in [(graph_def.node, ""), *functions]:
+        kinds = {node.name: node.op for node in nodes}
+        for node in [node for node in nodes if node.op in _LOOSE_PATTERNS]:
+            index, source, dtype = _LOOSE_PATTERNS[node.op]
+            if kinds.get(node.input[index].partition(":")[0]) == source:
+                spacer = nodes.add(name=f"{node.name}/spacer", op="Identity")
+                spacer.attr["T"].type = node.attr[dtype].type
+                spacer.input.append(node.input[index])
+                node.input[index] = spacer.name + output
 
 
-def prepare(function: Any, fed: list[str], fetched: list[str]) -> tuple[Any, Tables, list[str]]:
-    """A concrete function as a GraphDef for tf2onnx, its tables, and the dtypes it lost."""
-    graph_def = function.graph.as_graph_def()
-    fix_reshapes(graph_def, function.graph)
-    tables = bind_captures(graph_def, function)
+def prepare(
+    function: ConcreteFunction, fed: list[str], fetched: list[str]
+) -> tuple[GraphDef, Tables, list[str]]:
+    """The function as a GraphDef for tf2onnx, its tables, and the dtypes that became float32."""
+    graph_def = _frozen(function)
+    _fix_reshapes(graph_def, function.graph)
+    tables = _bind_tables(graph_def, function)
     lowered = to_float32(graph_def, ["float16", "bfloat16"])
-    return flattened(graph_def, fed, fetched), tables, lowered
+    keep_divisions(graph_def)
+    graph_def = flattened(graph_def, fed, fetched)
+    _hide_from_rewriters(graph_def)
+    return graph_def, tables, lowered

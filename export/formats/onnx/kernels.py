@@ -63,7 +63,7 @@ def _fit(node: ir.Node, opset: int) -> set[Type]:
         dtype = next((t for t in options if f"tensor({t.name.lower()})" in available), None)
         if dtype is None:
             cause = f"onnxruntime cannot run {node.op_type} on {value.dtype.numpy().name}."
-            raise Inexpressible(node, cause, "Cast the values to another dtype first")
+            raise Inexpressible(node, cause)
         if dtype != value.dtype:
             chosen[parameter] = value.dtype, dtype
             node.prepend(cast := _cast(value, dtype))

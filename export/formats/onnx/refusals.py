@@ -1,7 +1,7 @@
-"""Say which layer ONNX cannot express, and why."""
+"""Say which layer ONNX cannot express, why, and what to do about it."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -10,57 +10,103 @@ import onnx_ir as ir
 import tensorflow as tf
 
 from keras_bn import InputError
-from keras_bn.graph import has_graph, read
+from keras_bn.graph import standing_in, walk
 
 from ...errors import gist
 from ...model import Inputs
-from ..tracing import all_nodes
+from ..tracing import concrete, inner_functions_inlined, run_with
 from .runtime import RUNTIME_ERRORS
 
-
-def inexpressible(model: keras.Model, ops: set[str], cause: str) -> InputError:
-    return InputError(
-        f"{_user_of(model, ops)} cannot be written as ONNX: {cause}\n"
-        "Export with --format saved_model (formats=['saved_model']), or replace that layer."
-    )
-
-
-def _user_of(model: keras.Model, ops: set[str]) -> str:
-    """The first layer whose own graph has one of these TensorFlow ops."""
-    for node in read(model) if ops and has_graph(model) else ():
-        if not isinstance(node.operation, keras.Operation):
-            continue
-
-        def function(*tensors: tf.Tensor, node: Any = node) -> None:
-            node.run(dict(zip(node.inputs, tensors, strict=True)))
-
-        specs = [tf.TensorSpec(value.shape, value.dtype) for value in node.inputs]
-        graph_def = tf.function(function).get_concrete_function(*specs).graph.as_graph_def()
-        if any(inner.op in ops for inner in all_nodes(graph_def)):
-            return f"Layer {node.path!r}"
-    return f"Model {model.name!r}"
+# The type of a node whose conversion failed. Its attributes give the `op` and the `cause`.
+REFUSED = "Refused"
+NO_COMPLEX = "ONNX has no complex numbers"
+NO_STRING_HASH = "ONNX cannot hash strings"
+_OTHER_FORMAT = "Export with --format saved_model (formats=['saved_model']), or {}."
+_REPLACE = _OTHER_FORMAT.format("replace that layer")
+_PYTHON = "Write that layer with keras.ops or TensorFlow's ops, since no format stores Python code."
+_TEXT = _OTHER_FORMAT.format("apply that layer before the model, and feed the model its integers")
 
 
 class Inexpressible(Exception):
-    """`node` has no right form in ONNX. `remedy` is what to try besides another format."""
+    """`node`, if known, has no right form in ONNX."""
 
-    def __init__(self, node: ir.Node, cause: str, remedy: str = "") -> None:
+    def __init__(self, node: ir.Node | None, cause: str, remedy: str = _REPLACE) -> None:
         super().__init__(cause)
         self.node, self.remedy = node, remedy
 
 
+def _refusal(node: ir.Node) -> Inexpressible:
+    kind = node.attributes.get_string("op", node.op_type)
+    if "PyFunc" in kind:
+        return Inexpressible(node, f"it calls back into Python ({kind}).", _PYTHON)
+    if kind == "Complex":
+        return Inexpressible(node, f"{NO_COMPLEX}. Return the real and imaginary parts instead.")
+    remedy = _TEXT if "String" in kind or "Regex" in kind or kind == "SparseCross" else _REPLACE
+    if cause := node.attributes.get_string("cause", ""):
+        return Inexpressible(node, f"it uses {kind}, and {cause}.", remedy)
+    return Inexpressible(node, f"it uses {kind}, for which ONNX has no op.", remedy)
+
+
 def refuse_unconverted(graph: ir.Graph) -> None:
-    for node in ir.traversal.RecursiveGraphIterator(graph):
-        if not onnx.defs.has(node.op_type, node.domain):
-            raise Inexpressible(node, f"ONNX has no op for {node.op_type}.")
+    """Raise `Inexpressible` for the first node that is no ONNX op."""
+    nodes = ir.traversal.RecursiveGraphIterator(graph)
+    left = [node for node in nodes if not onnx.defs.has(node.op_type, node.domain)]
+    # These only hold data for a later node, which says better what the layer does.
+    left.sort(key=lambda node: node.op_type in ("Complex", "HashTableV2", "TensorListReserve"))
+    if left:
+        raise _refusal(left[0])
+
+
+def _makers(model: keras.Model, inputs: Inputs) -> dict[str, str]:
+    """Trace the model again, and note the innermost layer or operation behind each op's name."""
+    makers: dict[str, str] = {}
+
+    def noting(call: Callable[..., Any], title: str) -> Callable[..., Any]:
+        def noted(*args: Any, **kwargs: Any) -> Any:
+            graph = tf.compat.v1.get_default_graph()
+            before = graph.version
+            result = call(*args, **kwargs)
+            for made in graph.get_operations()[before:]:
+                makers.setdefault(made.name, title)
+            return result
+
+        return noted
+
+    titles = []
+    for path, layer in walk(model):
+        kind = "Model" if layer is model else "Layer"
+        titles.append((layer, f"{kind} {path!r} ({type(layer).__name__})"))
+        bare = [op for op in getattr(layer, "operations", ()) if not isinstance(op, keras.Layer)]
+        titles += [(op, f"The operation {type(op).__name__} in {path!r}") for op in bare]
+    changes = [(target, {"call": noting(target.call, title)}) for target, title in titles]
+
+    def function(*x: tf.Tensor) -> Any:
+        return run_with(model, inputs.pack(x), lambda variable: variable.value)
+
+    with standing_in(changes), inner_functions_inlined():
+        concrete(model, function, *(port.spec for port in inputs.ports))
+    return makers
+
+
+def _downstream(node: ir.Node | None) -> Iterator[str]:
+    """tf2onnx names its own nodes freely. The last one made for an op carries that op's name."""
+    while node is not None:
+        yield node.name or ""
+        node = next(iter(node.successors()), None)
 
 
 @contextlib.contextmanager
 def explained(model: keras.Model, inputs: Inputs) -> Iterator[None]:
-    """Turn a failure to convert into an `InputError` that names the layer."""
+    """Turn a failure to convert into an `InputError` with the layer, the cause and a remedy."""
     try:
         yield
-    except Inexpressible as error:
-        raise inexpressible(model, {error.node.op_type}, str(error)) from error
-    except RUNTIME_ERRORS as error:
-        raise inexpressible(model, set(), gist(error)) from error
+    except (Inexpressible, *RUNTIME_ERRORS) as error:
+        refusal = error if isinstance(error, Inexpressible) else Inexpressible(None, gist(error))
+        makers, culprit = _makers(model, inputs), f"Model {model.name!r}"
+        for text in (*_downstream(refusal.node), str(error)):
+            if names := [name for name in makers if name in text]:
+                culprit = makers[max(names, key=len)]
+                break
+        raise InputError(
+            f"{culprit} cannot be written as ONNX: {refusal}\n{refusal.remedy}"
+        ) from error
