@@ -119,7 +119,7 @@ def output_kinds(
     model, batch = original.model, batches(inputs, rows)[0]
     with restoring(model), recording(model, everything=False) as record:
         outputs = [to_array(y) for y in tree.flatten(inputs.call(model, batch))]
-    losses = getattr(original, "losses", ()) or [""] * len(outputs)
+    losses = original.losses or [""] * len(outputs)
     kinds = []
     for index, (output, loss) in enumerate(zip(outputs, losses, strict=True)):
         axis = _channel_axis(model) if output.ndim > 2 else -1
@@ -184,12 +184,7 @@ class Change:
 
 
 def change(
-    wanted: np.ndarray,
-    got: np.ndarray,
-    kind: OutputKind | None = None,
-    weights: np.ndarray | None = None,
-    *,
-    squashed: bool = False,
+    wanted: np.ndarray, got: np.ndarray, kind: OutputKind, weights: np.ndarray | None = None
 ) -> Change:
     """How far `got` is from `wanted`, over all channels together.
 
@@ -202,9 +197,6 @@ def change(
     Returns:
         The change. Its error is infinite if `got` is not finite.
     """
-    if kind is None:
-        kind = _kind(wanted, -1, squashed and wanted.min() >= 0, "", None)
-        wanted, got = kind.table(wanted), kind.table(got)
     if got.dtype.kind == "f" and not np.isfinite(got).all():
         return Change(math.inf, None)
     if kind.task != "classes":

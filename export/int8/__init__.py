@@ -1,6 +1,12 @@
-"""Quantise a checked file, and judge the result against the original model."""
+"""Quantise a checked file, and judge the result against the original model.
 
-from .report import Int8Report
-from .search import load_data, quantize
+`sample` chooses rows, and the `gate` judges any file on them by its `measures`. For ONNX, the
+`quantizer` sets `ranges` and does the `rounding`, and the `search` keeps some `layers` in float32.
+"""
 
-__all__ = ["Int8Report", "load_data", "quantize"]
+from .bridge import load_data, quantize
+from .files import verify, write
+from .gate import Gate
+from .report import Accuracy, Int8Report, Measure
+
+__all__ = ["Accuracy", "Gate", "Int8Report", "Measure", "load_data", "quantize", "verify", "write"]

@@ -10,6 +10,7 @@ from onnxscript.rewriter.pattern import RewriteRule
 
 from ..formats.onnx.passes import rewrite
 from ..formats.onnx.passes.constants import array, rank
+from .layers import is_layer
 
 
 def _initializer(op: Any, value: Any, name: str) -> Any:
@@ -54,15 +55,18 @@ def prepare(model: ir.Model) -> None:
         # Values keep the name of the Keras layer that they came from; new nodes have none.
         if "/" not in (node.name or ""):
             node.name = node.outputs[0].name
+    common.NameFixPass()(model)
+    common.ShapeInferencePass(check_type=False, strict_mode=False)(model)
 
 
-def finish(model: ir.Model, float32_layers: Collection[str]) -> None:
+def finish(model: ir.Model, unrounded: Collection[str | None]) -> None:
+    """Tidy the quantiser's graph. The nodes named in `unrounded` get float32 results."""
     for node in list(model.graph):
-        if node.op_type == "Gemm":
-            _unround_last_scores(node)
+        if node.name in unrounded:
+            _unround(node)
         if node.op_type == "Mul":
             _skip_rescaling(node)
-        if node.name in float32_layers:
+        if is_layer(node):
             # onnxruntime quantises the weights of any layer that sits between int8 tensors when
             # it loads the file. A Sum of one input hides that from it.
             barrier = ir.node("Sum", [node.inputs[0]])
@@ -87,13 +91,10 @@ def _skip_rescaling(mul: ir.Node) -> None:
         nodes[2].outputs[0].replace_all_uses_with(integers)
 
 
-def _unround_last_scores(gemm: ir.Node) -> None:
-    """An int8 Gemm can write float32, so the scores before a softmax need not be rounded."""
-    for quantize in gemm.outputs[0].consumers():
-        for dequantize in (
-            quantize.outputs[0].consumers() if quantize.op_type == "QuantizeLinear" else ()
-        ):
-            if all(user.op_type == "Softmax" for user in dequantize.outputs[0].consumers()):
-                dequantize.resize_inputs(1)
-                dequantize.replace_input_with(0, gemm.outputs[0])
-                dequantize.op_type = "Identity"
+def _unround(product: ir.Node) -> None:
+    """An int8 Gemm or MatMul can write float32."""
+    for quantize in product.successors():
+        for dequantize in quantize.successors():
+            dequantize.resize_inputs(1)
+            dequantize.replace_input_with(0, product.outputs[0])
+            dequantize.op_type = "Identity"

@@ -6,7 +6,7 @@ import pytest
 from keras import layers as L
 
 from keras_bn import BatchNorm, InputError
-from keras_bn_export import CheckFailed, check, export
+from keras_bn_export import CheckFailed, export
 from keras_bn_export.formats.onnx import runtime
 from keras_bn_models import cnn, load_data
 from tests.export.judge import op_types, run_onnx
@@ -33,7 +33,7 @@ def running(path):
 def test_a_classifier(trained, tmp_path):
     model, digits = trained
     report = export(model, tmp_path, data=digits.x_train[:600], **ONNX)
-    assert (report.int8.calibration_rows, report.int8.judged_rows) == (256, 344)
+    assert (report.int8.calibration_rows, report.int8.judged_rows) == (300, 300)
     assert report.int8.size_ratio < 0.3
     assert "top-1 agreement" in str(report)
     assert json.loads((tmp_path / "report.json").read_text())["int8"]["speedup"].keys() == {
@@ -66,13 +66,13 @@ def test_data_that_will_not_do(trained, tmp_path):
 def test_kept_bns_and_hard_swish_run_in_int8(tmp_path, rng):
     x = rng.normal(size=(200, 8, 8, 4)).astype("float32")
     layers = [L.Conv2D(8, 3, activation="hard_silu"), L.Conv2D(8, 1, activation="relu")]
-    layers += [BatchNorm(), L.Conv2D(4, 3, padding="same")]
+    layers += [BatchNorm(), L.Conv2D(4, 3, padding="same"), L.Flatten(), L.Dense(3)]
     report = export(
         lifelike(chain((8, 8, 4), *layers), x), tmp_path, data=x, int8_tolerance=0.1, **ONNX
     )
     assert report.int8.agreement is None
-    found = [op for op in running(tmp_path / "model.int8.onnx") if op != "Transpose"][1:-1]
-    assert found == ["QLinearConv", "QLinearAdd", "QLinearMul", *["QLinearConv"] * 3]
+    found = [op for op in running(tmp_path / "model.int8.onnx") if op.startswith(("Q", "Deq"))][1:]
+    assert found == ["QLinearConv", "QLinearAdd", "QLinearMul", *["QLinearConv"] * 3, "QGemm"]
 
 
 def test_a_sensitive_layer_stays_in_float32(tmp_path, rng):
@@ -89,7 +89,7 @@ def test_a_sensitive_layer_stays_in_float32(tmp_path, rng):
 
 def test_a_missed_threshold_writes_nothing(saved, model, tmp_path, command, rng):
     x = rng.normal(size=(100, 4))
-    with pytest.raises(CheckFailed, match="relative error on 50 held-out rows.*even with"):
+    with pytest.raises(CheckFailed, match="relative error.* on 50 held-out rows.*even with"):
         export(model, tmp_path / "out", data=x, int8_tolerance=1e-6, **ONNX)
     np.save(tmp_path / "x.npy", x)
     options = (
@@ -103,11 +103,3 @@ def test_a_missed_threshold_writes_nothing(saved, model, tmp_path, command, rng)
     )
     assert command("export", saved, "-o", tmp_path / "out", *options)[0] == 1
     assert not (tmp_path / "out").exists()
-
-
-def test_near_ties_are_excused_but_not_in_a_model_of_nothing_but_ties():
-    wanted = np.array([[0.51, 0.49], [0.9, 0.1], [0.01, 0.99], [0.99, 0.01]])
-    got = np.array([[0.49, 0.51], [0.4, 0.6], [0.01, 0.99], [0.99, 0.01]])
-    assert check.change(wanted, got, squashed=True) == check.Change(0.25, 0.5)
-    assert check.change(wanted[:, 1:], got[:, 1:], squashed=True) == check.Change(0.25, 0.5)
-    assert check.change(wanted[:1], got[:1], squashed=True).error == 1
