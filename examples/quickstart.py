@@ -1,12 +1,20 @@
 """Train with BatchNorm on real digits, export, and classify test digits with onnxruntime."""
 
-import keras
+import os
+
 import numpy as np
 import onnxruntime
 
-from keras_bn import BatchNorm
-from keras_bn_export import export
-from keras_bn_models import load_data
+from keras_bn_export import quietly
+
+# TensorFlow logs some lines as it loads, and more unless it is told not to.
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+with quietly():
+    import keras
+
+    from keras_bn import BatchNorm
+    from keras_bn_export import export
+    from keras_bn_models import load_data
 
 keras.utils.set_random_seed(0)
 x_train, y_train, x_test, y_test = load_data("digits")

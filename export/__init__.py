@@ -4,24 +4,46 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from .errors import CheckFailed
+from .quiet import quietly
 
 if TYPE_CHECKING:
     from keras_bn import InputError
 
     from .inspection import InspectReport, inspect
+    from .int8 import Accuracy, Int8Report, Measure
+    from .model import Port
     from .pipeline import export, verify
-    from .report import Report
+    from .report import CheckedFile, Report
 
 _HOMES = {
+    "Accuracy": ".int8",
+    "CheckedFile": ".report",
     "InputError": "keras_bn",
     "InspectReport": ".inspection",
+    "Int8Report": ".int8",
+    "Measure": ".int8",
+    "Port": ".model",
     "Report": ".report",
     "export": ".pipeline",
     "inspect": ".inspection",
     "verify": ".pipeline",
 }
 
-__all__ = ["CheckFailed", "InputError", "InspectReport", "Report", "export", "inspect", "verify"]
+__all__ = [
+    "Accuracy",
+    "CheckFailed",
+    "CheckedFile",
+    "InputError",
+    "InspectReport",
+    "Int8Report",
+    "Measure",
+    "Port",
+    "Report",
+    "export",
+    "inspect",
+    "quietly",
+    "verify",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -4,7 +4,12 @@ import re
 
 
 class CheckFailed(Exception):
-    """`stage` is "fold", "conversion" or "int8"; `layer` is the first that differs, if known."""
+    """A file does not answer as the model does.
+
+    Attributes:
+        stage: The step that went wrong: "fold", "conversion" or "int8".
+        layer: The first layer whose output differs, if that is known.
+    """
 
     def __init__(self, message: str, stage: str = "conversion", layer: str | None = None) -> None:
         super().__init__(message)

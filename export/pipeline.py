@@ -1,203 +1,222 @@
-"""load -> fold -> write -> reload -> verify -> publish"""
+"""load -> fold -> write -> reload -> check -> publish"""
 
 import dataclasses
 import json
+import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import keras
-
 from keras_bn import InputError
 from keras_bn.folding import Folding
 from keras_bn.rewrites import REWRITES
 
-from . import data as example_data
 from . import int8 as quantization
 from . import publishing
-from .check import Reference, Verifier, default_tolerance
+from .check import Judge
+from .data import Data, inputs_for, open_data, scale_advice
 from .errors import CheckFailed
 from .formats import DEFAULT_FORMATS, FORMATS, Format
-from .formats.artifact import Subject
-from .formats.keras_file import KerasModel
-from .formats.tracing import traced_outputs
-from .model import Arrays, Inputs, Original, Source, open_model, outputs_of
+from .model import InputShape, Source, on_the_cpu, open_model
 from .progress import Progress, silent
 from .report import CheckedFile, Report
 
 CHECKED_ROWS = 16
 
 
-def _check_tolerance(name: str, value: float | None) -> None:
-    if value is not None and not 0 <= value < float("inf"):
-        raise InputError(f"The {name} must be a finite number, 0 or more. Received: {value}")
-
-
-class _Job:
-    """One model, with all that is needed to judge files against it.
-
-    `lighter` may be its folded copy, which gives the outputs' shapes in less time.
-    """
-
-    def __init__(
-        self,
-        original: Original,
-        inputs: Inputs,
-        data: Arrays | None,
-        tolerance: float | None,
-        lighter: keras.Model | None = None,
-    ) -> None:
-        model = original.model
-        self.model, self.inputs, self.tolerance = model, inputs, tolerance
-        rows = max(CHECKED_ROWS, inputs.ports[0].shape[0] or 0)
-        self.reference = Reference(original, inputs, data and [x[:rows] for x in data])
-        self.outputs = outputs_of(model, inputs, traced_outputs(lighter or model, inputs))
-        self.verifiers: dict[float, Verifier] = {}
-
-    def verifier(self, at_best: str) -> Verifier:
-        tolerance = self.tolerance
-        if tolerance is None:
-            tolerance = default_tolerance(self.model, at_best)
-        if tolerance not in self.verifiers:
-            self.verifiers[tolerance] = Verifier(self.reference, self.outputs, tolerance)
-        return self.verifiers[tolerance]
-
-    def check(self, path: Path, kind: Format, at_best: str, *, trusted: bool) -> CheckedFile:
-        """`at_best` is the most precise dtype that the file may be expected to compute in."""
-        subject = Subject(self.model, self.inputs, self.outputs, trusted)
-        verifier = self.verifier(at_best)
-        error = verifier.check(path.name, lambda: kind.code.load(subject, path))
-        return CheckedFile.of(path, error, verifier.tolerance)
-
-    def report(self, files: Sequence[CheckedFile], **parts: Any) -> Report:
-        shapes = tuple(tuple(x.shape for x in case.inputs) for case in self.reference.cases)
-        return Report(
-            self.model.name, self.inputs.ports, self.outputs, shapes, tuple(files), **parts
-        )
-
-
+@on_the_cpu()
 def export(
     model: Source,
     folder: str | os.PathLike[str],
     *,
     data: Any = None,
+    labels: Any = None,
+    pixel_range: tuple[float, float] | None = None,
+    input_shape: InputShape | None = None,
     formats: Sequence[str] = DEFAULT_FORMATS,
     tolerance: float | None = None,
     int8: bool = False,
     int8_tolerance: float | None = None,
     progress: Progress = silent,
 ) -> Report:
-    """Fold `model`, write it into `folder`, and check each file against the original.
+    """Fold a model, write it into a folder, and check each file against the original.
 
-    Raises `CheckFailed` if a file differs and `InputError` for bad input. Either way `folder`
-    stays as it was.
+    Args:
+        model: A built Keras model, or the path of a saved one. It is not changed.
+        folder: A local folder, made if need be. An earlier export in it is replaced.
+        data: Real inputs to check on, besides the made-up ones: whatever `fit` takes, or the
+            path of a `.npy`, `.npz` or CSV file or of a folder of images. int8 needs them.
+        labels: The labels of `data`: an array, or the name of a column or `.npz` key. With
+            them, int8 is also judged by its accuracy.
+        pixel_range: What 0 and 255 become in a folder of images; `(0, 255)` by default.
+        input_shape: The axes of each input after the batch, with None for a free one. A
+            subclassed model needs this or `data`.
+        formats: Some of "onnx", "saved_model", "litert" and "keras".
+        tolerance: How far a value may be off, as a share of the largest in its channel, before
+            rounding has to explain it. By default 1e-4 for float32.
+        int8: Also write a quantised file of each format that has one, or else of ONNX.
+        int8_tolerance: The share of changed answers, or the relative error, that int8 may cause.
+        progress: A function that is told each step, such as `print`.
+
+    Returns:
+        The report, which is also written as `report.json`.
+
+    Raises:
+        CheckFailed: A file does not answer as the model does. `folder` stays as it was.
+        InputError: The model, data or folder cannot be used. `folder` stays as it was.
     """
-    wanted = [formats] if isinstance(formats, str) else list(formats)
-    if not wanted or not set(wanted) <= FORMATS.keys():
-        raise InputError(f"`formats` must be some of {list(FORMATS)}. Received: {formats}")
-    kinds = [kind for name, kind in FORMATS.items() if name in wanted or (int8 and name == "onnx")]
+    kinds = _formats(formats, int8=int8)
     _check_tolerance("tolerance", tolerance)
     _check_tolerance("int8 tolerance", int8_tolerance)
+    if int8 and data is None:
+        raise InputError("int8 needs real inputs to calibrate on. Pass --data (data=).")
+    target = publishing.local_folder(folder)
     if isinstance(model, str | os.PathLike):
-        refuse_to_replace(Path(model), Path(folder))
+        publishing.refuse_to_replace(Path(model), target)
     original = open_model(model)
     for kind in kinds:
         kind.code.refuse(original.model)
     if data is not None:
         progress("Reading the data")
-    rows: Arrays | None
-    if int8:
-        inputs, rows = quantization.load_data(original.model, data)
-    else:
-        inputs, rows = example_data.load(original.model, data, CHECKED_ROWS)
-    names = [kind.file_name for kind in kinds] + [
-        k.int8_name for k in kinds if int8 and k.int8_name
-    ]
-    with publishing.staging(Path(folder), names) as stage:
+    source = open_data(
+        original.model, data, labels=labels, pixel_range=pixel_range, input_shape=input_shape
+    )
+    inputs, rows = inputs_for(original.model, source, input_shape), _sample(source)
+    names = [kind.file_name for kind in kinds]
+    names += [kind.int8_name for kind in kinds if int8 and kind.int8_name]
+    with publishing.staging(target, names) as stage:
         progress("Folding")
         folding = Folding(original.model)
         plain = None if all(kind.for_serving for kind in kinds) else folding.result()
         folding.rewrite(REWRITES)
-        result = folding.result()
+        served = folding.result()
+        del folding
         progress("Running the original model")
-        job = _Job(original, inputs, rows, tolerance, result.model)
-        files: list[CheckedFile] = []
-        notes: list[str] = []
+        judge = Judge(original, inputs, rows, tolerance, served.model)
+        gate = None
+        if int8 and source:
+            gate = quantization.Gate.of(original, judge.reference, source, int8_tolerance, progress)
+        files, quantised = [], []
+        notes = [*original.notes, *judge.reference.notes]
+        if source and (advice := scale_advice(original.model, source)):
+            notes.append(advice)
         for kind in kinds:
-            path = stage / kind.file_name
+            folded = plain.model if plain and not kind.for_serving else served.model
+            subject = dataclasses.replace(judge.subject, model=folded)
+            path = stage.path / kind.file_name
             progress(f"Writing {path.name}")
-            folded = plain.model if plain and not kind.for_serving else result.model
-            written = kind.code.write(Subject(folded, inputs, job.outputs), path)
-            lowered = written.lowered
-            notes += written.notes
-            notes += [f"{path.name} computes in float32 where the model uses {d}." for d in lowered]
+            written = kind.code.write(subject, path)
+            notes += written.account(path.name)
             progress(f"Checking {path.name}")
             try:
-                files.append(
-                    job.check(path, kind, "float32" if lowered else "float64", trusted=True)
-                )
+                result = judge.check(path, kind, float32=bool(written.lowered), trusted=True)
             except CheckFailed as failure:
-                raise _with_stage(job, result.model, failure) from None
-        report = job.report(files, fold=result.report, notes=tuple(notes))
-        if int8 and rows:
-            source, target = stage / "model.onnx", stage / "model.int8.onnx"
-            found = quantization.quantize(
-                job.reference, rows, source, target, int8_tolerance, progress
-            )
-            file = CheckedFile.of(target, found.error, found.tolerance)
-            report = dataclasses.replace(report, files=(*files, file), int8=found)
-        (stage / publishing.REPORT).write_text(json.dumps(report.to_dict(), indent=2) + "\n")
+                raise judge.blame(failure, folded) from None
+            files.append(CheckedFile.of(path, *result))
+            if gate and kind.int8_name:
+                quantised.append(quantization.write(gate, kind, subject, stage.path, progress))
+        files += [CheckedFile.of(stage.path / q.file, q.error, q.tolerance) for q in quantised]
+        report = Report.of(judge, files, quantised, [*notes, *stage.account()], served.report)
+        (stage.path / publishing.REPORT).write_text(json.dumps(report.to_dict(), indent=2) + "\n")
     return report
 
 
-def refuse_to_replace(model: Path, folder: Path) -> None:
-    if model.resolve() in {(folder / name).resolve() for name in publishing.listed_files(folder)}:
-        raise InputError(f"This export would replace its own input, {model}. Use another folder.")
-
-
-def _with_stage(job: _Job, folded: keras.Model, failure: CheckFailed) -> CheckFailed:
-    """Blame the fold if the folded model is already wrong in Keras, else the conversion."""
-    stage = "conversion"
-    try:
-        job.verifier("float64").check("The folded model", lambda: KerasModel(folded, job.inputs))
-    except CheckFailed as earlier:
-        stage, failure = "fold", earlier
-    return CheckFailed(f"The {stage} failed its check. {failure}", stage, failure.layer)
-
-
+@on_the_cpu()
 def verify(
     model: Source,
     artifact: str | os.PathLike[str],
     *,
     data: Any = None,
+    labels: Any = None,
+    pixel_range: tuple[float, float] | None = None,
+    input_shape: InputShape | None = None,
     tolerance: float | None = None,
     progress: Progress = silent,
 ) -> Report:
-    """Check an ONNX file, SavedModel or `.keras` file from any exporter against `model`.
+    """Check a file from any exporter, or a whole export folder, against a model.
 
-    `artifact` may also be a folder that `export` wrote. Raises `CheckFailed` if it differs.
+    Args:
+        model: The original: a built Keras model, or the path of a saved one.
+        artifact: An `.onnx`, `.tflite` or `.keras` file, a SavedModel, or a folder that `export`
+            wrote. In such a folder every file must still have the hash in `report.json`.
+        data: Real inputs, as for `export`. With them, int8 files are judged again.
+        labels: The labels of `data`, as for `export`.
+        pixel_range: What 0 and 255 become in a folder of images.
+        input_shape: The axes of each input after the batch, as for `export`.
+        tolerance: As for `export`.
+        progress: A function that is told each step.
+
+    Returns:
+        A report of the files, all of which passed. Nothing is written.
+
+    Raises:
+        CheckFailed: A file is missing, has changed, or does not answer as the model does.
+        InputError: The model, data or path cannot be used.
     """
     _check_tolerance("tolerance", tolerance)
-    targets = _artifacts(Path(artifact))
+    targets, stored = _targets(Path(artifact))
     original = open_model(model)
+    source = open_data(
+        original.model, data, labels=labels, pixel_range=pixel_range, input_shape=input_shape
+    )
     progress("Running the original model")
-    job = _Job(original, *example_data.load(original.model, data, CHECKED_ROWS), tolerance)
-    files = []
+    inputs = inputs_for(original.model, source, input_shape)
+    judge = Judge(original, inputs, _sample(source), tolerance)
+    files, quantised, notes = [], [], [*original.notes, *judge.reference.notes]
     for path, kind in targets.items():
         progress(f"Checking {path.name}")
-        files.append(
-            job.check(path, kind, "float32" if kind.float32_at_best else "float64", trusted=False)
-        )
-    return job.report(files)
+        if not stored or path.name != kind.int8_name:
+            result = judge.check(path, kind, float32=kind.float32_at_best, trusted=False)
+        elif source:
+            limit = stored.int8_tolerance
+            gate = quantization.Gate.of(original, judge.reference, source, limit, progress)
+            quantised.append(quantization.verify(gate, kind, judge.subject, path))
+            result = quantised[-1].error, quantised[-1].tolerance
+        else:
+            judge.try_out(path, kind)
+            result = stored.files[path.name].error, stored.files[path.name].tolerance
+            notes.append(
+                f"{path.name} is unchanged and runs; its figures are those of the export. "
+                "Pass --data (data=) to judge it again."
+            )
+        files.append(CheckedFile.of(path, *result))
+    return Report.of(judge, files, quantised, notes)
 
 
-def _artifacts(path: Path) -> dict[Path, Format]:
+def _formats(names: Sequence[str], *, int8: bool) -> list[Format]:
+    wanted = {names} if isinstance(names, str) else set(names)
+    if not wanted or not wanted <= FORMATS.keys():
+        raise InputError(f"`formats` must be some of {list(FORMATS)}. Received: {names}")
+    if int8 and not any(FORMATS[name].int8_name for name in wanted):
+        wanted.add("onnx")
+    return [kind for name, kind in FORMATS.items() if name in wanted]
+
+
+def _check_tolerance(name: str, value: float | None) -> None:
+    if value is not None and not 0 <= value < math.inf:
+        raise InputError(f"The {name} must be a finite number, 0 or more. Received: {value}")
+
+
+def _sample(source: Data | None) -> list[list[Any]]:
+    return [rows.arrays for rows in source.sample(CHECKED_ROWS)] if source else []
+
+
+def _targets(path: Path) -> tuple[dict[Path, Format], publishing.Stored | None]:
+    """The files that `path` stands for, and the report that lists them if it is an export."""
     for kind in FORMATS.values():
         if kind.recognises(path):
-            return {path: kind}
-    exported = {Path(name).parts[0] for name in publishing.listed_files(path)}
-    if found := {path / k.file_name: k for k in FORMATS.values() if k.file_name in exported}:
-        return found
-    problem = "is not an exported model" if path.exists() else "does not exist"
-    raise InputError(f"{path} {problem}. Pass an .onnx file, a SavedModel folder or a .keras file.")
+            return {path: kind}, None
+    stored = publishing.read_report(path)
+    if not stored or not stored.files:
+        problem = "is not an exported model" if path.exists() else "does not exist"
+        raise InputError(
+            f"{path} {problem}. Pass an .onnx, .tflite or .keras file, a SavedModel, or a folder "
+            "that keras-bn export wrote."
+        )
+    for file in stored.files.values():
+        if changed := publishing.changed_files(path, file):
+            state = "has changed since the export" if (path / changed[0]).exists() else "is missing"
+            raise CheckFailed(f"{changed[0]} {state}. Export again, or restore that file.")
+    kinds = {name: kind for kind in FORMATS.values() for name in kind.file_names}
+    return {path / name: kinds[name] for name in stored.files}, stored

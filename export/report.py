@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import platform
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
@@ -13,8 +14,9 @@ import onnxruntime
 import tensorflow as tf
 
 from keras_bn import FoldReport
-from keras_bn.text import table
+from keras_bn.text import printable, table
 
+from .check import Judge
 from .int8 import Int8Report
 from .model import Port
 
@@ -32,9 +34,22 @@ def files_in(path: Path) -> list[Path]:
     return sorted(p for p in path.rglob("*") if p.is_file()) if path.is_dir() else [path]
 
 
+def sha256(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
 @dataclass(frozen=True)
 class CheckedFile:
-    """`sha256` has an entry for each file, by its path from the output folder."""
+    """A file, or a SavedModel folder, that passed its check.
+
+    Attributes:
+        name: Its name in the export folder.
+        bytes: Its size.
+        error: Its largest difference from the model, on the scale of `tolerance`.
+        tolerance: The error that was allowed.
+        sha256: The hash of each file in it, by its path from the export folder.
+    """
 
     name: str
     bytes: int
@@ -46,16 +61,30 @@ class CheckedFile:
     def of(path: Path, error: float, tolerance: float) -> "CheckedFile":
         hashes, size = {}, 0
         for file in files_in(path):
-            with file.open("rb") as stream:
-                digest = hashlib.file_digest(stream, "sha256").hexdigest()
-            hashes[file.relative_to(path.parent).as_posix()] = digest
+            hashes[file.relative_to(path.parent).as_posix()] = sha256(file)
             size += file.stat().st_size
         return CheckedFile(path.name, size, error, tolerance, hashes)
 
 
 @dataclass(frozen=True)
 class Report:
-    """Every file in it passed: one that fails raises `CheckFailed` instead."""
+    """What `export` or `verify` found. Every file in it passed: a failure raises instead.
+
+    `str(report)` is what the command prints, and `report.to_dict()` what `report.json` holds.
+
+    Attributes:
+        model: The model's name.
+        inputs: The name, shape and dtype of each input of the files.
+        outputs: The same for the outputs.
+        checked_shapes: The input shapes that the files were run on.
+        files: Each file, with its size, error and hashes.
+        fold: What became of each BN; None from `verify`.
+        int8: The first of `int8_files`, or None.
+        int8_files: What quantising did, for each int8 file that was judged.
+        notes: How the files differ from the model, and what else happened in the folder.
+        versions: The libraries that wrote or checked the files.
+        ok: Always True.
+    """
 
     model: str
     inputs: tuple[Port, ...]
@@ -64,9 +93,32 @@ class Report:
     files: tuple[CheckedFile, ...]
     fold: FoldReport | None = None
     int8: Int8Report | None = None
+    int8_files: tuple[Int8Report, ...] = ()
     notes: tuple[str, ...] = ()
     versions: dict[str, str] = field(default_factory=library_versions)
     ok: bool = True
+
+    @staticmethod
+    def of(
+        judge: Judge,
+        files: Sequence[CheckedFile],
+        int8_files: Sequence[Int8Report],
+        notes: Sequence[str],
+        fold: FoldReport | None = None,
+    ) -> "Report":
+        subject, cases = judge.subject, judge.reference.cases
+        shapes = dict.fromkeys(tuple(x.shape for x in case.inputs) for case in cases)
+        return Report(
+            model=subject.model.name,
+            inputs=subject.inputs.ports,
+            outputs=subject.outputs,
+            checked_shapes=tuple(shapes),
+            files=tuple(files),
+            fold=fold,
+            int8=next(iter(int8_files), None),
+            int8_files=tuple(int8_files),
+            notes=tuple(notes),
+        )
 
     def to_dict(self) -> dict[str, Any]:
         fold = self.fold and self.fold.to_dict()
@@ -75,12 +127,13 @@ class Report:
     def __str__(self) -> str:
         lines = []
         if self.fold:
-            lines.append(self.fold.summary + "; `keras-bn inspect` says why" * bool(self.fold.kept))
+            hint = "; `keras-bn inspect` says why" if self.fold.kept else ""
+            lines.append(self.fold.summary + hint)
         rows = [
             (f.name, _size(f.bytes), f"{f.error:.1e}", f"{f.tolerance:.0e}") for f in self.files
         ]
         lines.append(table([("File", "Size", "Error", "Tolerance"), *rows]))
-        return "\n".join([*lines, *([str(self.int8)] if self.int8 else []), *self.notes])
+        return "\n".join([*lines, *map(str, self.int8_files), *map(printable, self.notes)])
 
 
 def _size(count: int) -> str:

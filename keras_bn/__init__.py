@@ -2,15 +2,17 @@
 
 from .conversion import convert
 from .errors import InputError
-from .folding import FoldReport, FoldResult, fold
+from .folding import Block, FoldReport, FoldResult, Outcome, fold
 from .layer import BatchNorm
 from .statistics import Recalibrate, recalibrate
 
 __all__ = [
     "BatchNorm",
+    "Block",
     "FoldReport",
     "FoldResult",
     "InputError",
+    "Outcome",
     "Recalibrate",
     "convert",
     "fold",

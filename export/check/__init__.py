@@ -1,7 +1,6 @@
 """Hold a file to the original model."""
 
-from .changes import Change, change
-from .reference import Reference, default_tolerance
-from .verifier import Verifier
+from .judge import Judge
+from .reference import Reference
 
-__all__ = ["Change", "Reference", "Verifier", "change", "default_tolerance"]
+__all__ = ["Judge", "Reference"]

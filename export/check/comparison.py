@@ -1,55 +1,75 @@
-"""How far a tensor is from the reference, as a share of the reference's size."""
+"""The one rule of the check: a value may be off by the tolerance, plus what rounding moves it."""
 
-import math
 from collections.abc import Iterable
-from typing import Any
+from dataclasses import dataclass
 
+import keras
 import numpy as np
 
-from ..model import to_array
+from keras_bn.graph import walk
 
-# A channel is judged by its own size, but as no smaller than this share of the largest.
-_SMALLEST_CHANNEL = 1e-2
-# Softmax turns an absolute error in logits into a relative one. Up to this size they fit in the
-# tolerance; beyond it the output's allowance grows with them, and the logits' own check rules.
-_ORDINARY_LOGIT = 20.0
+from .rounding import distance
 
-
-def output_scale(outputs: list[np.ndarray], *, by_channel: bool) -> Any:
-    """The size of one output over all cases: a single row may be near zero by chance."""
-    largest = max(np.abs(y).max(initial=0) for y in outputs) or 1.0
-    if not by_channel or len({y.shape[-1:] for y in outputs}) > 1 or outputs[0].ndim < 2:
-        return largest
-    rows = np.concatenate([np.abs(y).reshape(-1, y.shape[-1]) for y in outputs])
-    return np.maximum(rows.max(0), _SMALLEST_CHANNEL * largest) if len(rows) >= 8 else largest
+# Of a channel's largest value. About 800 roundings of float32, and 10 and 6 of the half types.
+TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
+# The size of the nudges that stand for rounding, as a share of the tolerance.
+NUDGE = 0.2
+# Below this, runtimes differ in how they flush tiny products to zero.
+NEGLIGIBLE = 1e-25
 
 
-def logit_allowance(logits: np.ndarray) -> float:
-    return max(1.0, float(np.abs(logits[np.isfinite(logits)]).max(initial=0)) / _ORDINARY_LOGIT)
+def default_tolerance(model: keras.Model, at_best: str = "float64") -> float:
+    """That of the least precise dtype which any layer computes in."""
+    working = (layer for _, layer in walk(model) if not isinstance(layer, keras.Model))
+    dtypes = {
+        layer.compute_dtype for layer in working if not isinstance(layer, keras.layers.InputLayer)
+    }
+    return max(
+        TOLERANCES[dtype] for dtype in (dtypes & TOLERANCES.keys() or {"float32"}) | {at_best}
+    )
 
 
-def error(wanted: np.ndarray, got: np.ndarray, scale: Any) -> float:
-    """The largest difference over `scale`. NaN, or any change in exact values, is infinite."""
-    if wanted.dtype.kind != "f" or got.dtype.kind == "O":
-        return 0.0 if np.array_equal(wanted, got) else math.inf
-    worst = float((np.abs(wanted - got) / scale).max(initial=0))
-    return math.inf if math.isnan(worst) else worst
+def channel_sizes(y: np.ndarray) -> np.ndarray:
+    """The largest magnitude in each channel (the last axis); 0 for integers and text."""
+    if y.dtype.kind != "f":
+        return np.zeros(())
+    axes = tuple(range(y.ndim - 1)) if y.ndim > 1 else None
+    return np.asarray(np.abs(y).max(axes, initial=NEGLIGIBLE, where=np.isfinite(y)))
 
 
-def closest(wanted: np.ndarray, candidates: Iterable[Any], good_enough: float) -> float:
-    """The error of the candidate that is most like `wanted`; infinite if none has its size.
+@dataclass(frozen=True)
+class Verdict:
+    """The worst value: its flat `index`, how far `off` it is, and how far it may be."""
 
-    Values are compared in sorted order, because an exporter may lay them out as it likes.
-    """
-    ordered, best = np.sort(wanted, None), math.inf
-    scale = np.abs(wanted).max(initial=0) or 1.0
-    for candidate in candidates:
-        if not hasattr(candidate, "shape") or math.prod(candidate.shape) != wanted.size:
-            continue
-        values = to_array(candidate)
-        # The extremes rule most candidates out without a sort.
-        if values.dtype.kind == "f" and abs(values.max() - ordered[-1]) / scale < best:
-            best = min(best, error(ordered, np.sort(values, None), scale))
-        if best <= good_enough:
+    index: int
+    off: float
+    allowed: float
+
+    @property
+    def passed(self) -> bool:
+        return self.off <= self.allowed
+
+    @property
+    def share(self) -> float:
+        """How much of its allowance the value uses."""
+        return self.off / self.allowed if self.allowed else 0.0
+
+
+def compare(
+    wanted: np.ndarray, got: np.ndarray, allowed: np.ndarray | float, moves: Iterable[np.ndarray]
+) -> Verdict:
+    """Hold `got` to `wanted` wherever that is finite. `moves` is read only as far as needed."""
+    if not wanted.size:
+        return Verdict(0, 0.0, 0.0)
+    off = distance(wanted, got)
+    if wanted.dtype.kind == "f":
+        off = np.where(np.isfinite(wanted), off, 0.0)
+    limit = np.broadcast_to(allowed, off.shape)
+    for move in moves if np.isfinite(off).all() and (off > limit).any() else ():
+        if move.shape in (off.shape, ()):
+            limit = np.maximum(limit, allowed + move)
+        if (off <= limit).all():
             break
-    return best
+    with np.errstate(divide="ignore", invalid="ignore"):
+        worst = int(np.argmax(np.where(off > 0, off / limit, 0)))
+    return Verdict(worst, float(off.flat[worst]), float(limit.flat[worst]))

@@ -1,6 +1,9 @@
 """What the original model answers: the truth that every file is held to."""
 
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import keras
 import numpy as np
@@ -8,133 +11,158 @@ import tensorflow as tf
 from keras import tree
 
 from keras_bn import InputError
-from keras_bn.graph import walk
+from keras_bn.graph import standing_in, walk
 from keras_bn.statistics import restoring
 
 from ..data import batches
 from ..errors import gist
-from ..model import Arrays, Inputs, Original, Point, Recording, recording, to_array
-from . import probes
+from ..model import Arrays, Inputs, Original, Recording, recording, to_array
+from . import ops
+from .observation import Observation
+from .probes import BATCH_WORK, Prober
 
-# Of the largest output. About 800 roundings of float32, and 10 and 6 of the half types.
-TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
-# Below this, runtimes differ in how they flush tiny products to zero.
-_NEGLIGIBLE = 1e-25
-
-
-def default_tolerance(model: keras.Model, at_best: str = "float64") -> float:
-    """That of the least precise dtype which any layer computes in."""
-    working = (layer for _, layer in walk(model) if not isinstance(layer, keras.Model))
-    dtypes = {
-        layer.compute_dtype for layer in working if not isinstance(layer, keras.layers.InputLayer)
-    }
-    return max(
-        TOLERANCES[dtype] for dtype in (dtypes & TOLERANCES.keys() or {"float32"}) | {at_best}
-    )
+# An eager loop takes milliseconds a step, and tracing one takes as long as this many.
+_LONG_SEQUENCE = 64
+# Of a larger output, as a language model gives for its whole vocabulary, a case keeps a part.
+_KEPT_VALUES = 2**18
 
 
 @dataclass
 class Case:
-    """One batch, the model's outputs, and the logits of those that a softmax or its kin made."""
+    """One batch, what is in it, and the model's answer: the `shapes`, and the `kept` values."""
 
+    name: str
     inputs: Arrays
-    outputs: Arrays
-    logits: dict[int, tuple[str, np.ndarray]] = field(default_factory=dict)
+    shapes: list[tuple[int, ...]]
+    outputs: Arrays = field(default_factory=list)
+    ordinary: bool = True
+
+    def kept(self, y: np.ndarray) -> np.ndarray:
+        """All of an ordinary answer, and some channels of a large one to any other batch."""
+        if self.ordinary or y.ndim < 2 or y.size <= _KEPT_VALUES:
+            return y
+        return y[..., :: y.size // _KEPT_VALUES].copy()
 
     def __str__(self) -> str:
-        return "inputs of shape " + ", ".join(str(x.shape) for x in self.inputs)
+        return f"{self.name} of shape " + ", ".join(str(x.shape) for x in self.inputs)
 
 
 class Reference:
-    """Runs the model, and leaves its state as it found it."""
+    """Runs the original eagerly, so that no graph optimiser can vouch for itself.
 
-    def __init__(self, original: Original, inputs: Inputs, data: Arrays | None) -> None:
-        model = original.model
-        self.model, self.truth, self.inputs = model, original.truth, inputs
+    `data` has one batch for each shape of the user's rows. The model is left as it was.
+    """
+
+    def __init__(self, original: Original, inputs: Inputs, data: Sequence[Arrays]) -> None:
+        self.model, self.truth, self.inputs = original.model, original.truth, inputs
         self.cases: list[Case] = []
         self.problem = ""
-        with restoring(model):
-            for batch in batches(inputs, data, first=(1, 3)) if data else ():
-                if not self.accept(batch):
-                    raise InputError(f"{model.name!r} {self.problem} on this data. Check both.")
-            if not data or not _rows_differ(data) or probes.has_free_axes(inputs):
-                probes.seeded_probes(
-                    probes.first_readers(model, len(inputs.ports)), inputs, self.accept
-                )
+        self.loops = [
+            (layer, {"call": _traced_if_long(layer.call)})
+            for _, layer in walk(self.model)
+            if isinstance(layer, keras.layers.RNN)
+        ]
+        with restoring(self.model):
+            prober = Prober(self.model, inputs, self.offer)
+            given = [self.take(rows) for rows in data]
+            made_up = prober.ordinary()
             if not self.cases:
                 raise InputError(
-                    f"{model.name!r} {self.problem} on made-up inputs. Check its weights, "
-                    "or pass real inputs (--data, or data=)."
+                    f"{self.model.name!r} {self.problem}\nThat was on made-up inputs. If the model "
+                    "needs special shapes or values, pass real ones (--data, or data=)."
                 )
             self.require_repeatable()
+            base = given[0] if given and (_rows_differ(given[0][0]) or not made_up) else made_up
+            if base:
+                prober.awkward_values(*base)
+                prober.every_token(*base)
+            if made_up:
+                prober.awkward_shapes(*made_up)
+        self.notes = prober.notes
 
     def run(self, arrays: Arrays) -> Arrays:
-        return [to_array(y) for y in tree.flatten(self.inputs.call(self.truth, arrays))]
+        with standing_in(self.loops):
+            return [to_array(y) for y in tree.flatten(self.inputs.call(self.truth, arrays))]
 
-    def accept(self, arrays: Arrays) -> bool:
+    def take(self, rows: Arrays) -> tuple[Arrays, Observation]:
+        """Make cases of the user's rows, and return one of those batches."""
+        pending = batches(self.inputs, rows, first=(3,))[:1]
+        taken: list[tuple[Arrays, Observation]] = []
+        while pending:
+            if not (seen := self.offer("your data", batch := pending.pop(0), edge=False)):
+                finite = all(np.isfinite(x).all() for x in batch if x.dtype.kind == "f")
+                cause = "Check both." if finite else "The data has NaN or infinity. Remove or fill."
+                raise InputError(
+                    f"{self.model.name!r} {self.problem}\nThat was on your data. {cause}"
+                )
+            if not taken:
+                # The first batch shows how many rows fit in the others.
+                size = max(BATCH_WORK * len(batch[0]) // seen.work, 1)
+                rest = [x[len(batch[0]) :] for x in rows]
+                pending = batches(self.inputs, rest, first=[1, *[size] * len(rest[0])])
+            taken.append((batch, seen))
+        return max(taken, key=lambda pair: len(pair[0][0]))
+
+    def offer(self, name: str, arrays: Arrays, *, edge: bool = True) -> Observation | None:
         """Keep this batch as a case, if the model has a proper answer to it."""
+        seen = Observation(work=sum(x.size for x in arrays) + 1)
         try:
-            with recording(self.model, everything=False) as record:
-                case = Case(arrays, self.run(arrays))
-        except (ValueError, TypeError, tf.errors.OpError) as error:
-            self.problem = f"fails ({gist(error)})"
-            return False
-        floats = {i: y for i, y in enumerate(case.outputs) if y.dtype.kind == "f"}
-        if not all(np.isfinite(y).all() for y in floats.values()) or not any(
-            y.size for y in case.outputs
-        ):
-            self.problem = "gives NaN, infinite or empty outputs"
-            return False
-        for index, output in floats.items():
-            if point := record.point_of(output):
-                case.logits[index] = point.layer, to_array(point.before)
-        self.cases.append(case)
-        return True
+            with ops.watching(seen.doubt if edge else seen.learn, eager=True):
+                outputs = self.run(arrays)
+        except (ArithmeticError, LookupError, TypeError, ValueError, tf.errors.OpError) as error:
+            self.problem = f"fails: {gist(error)}"
+            return None
+        finite = [np.isfinite(y) for y in outputs if y.dtype.kind == "f"]
+        if not any(y.size for y in outputs):
+            self.problem = "gives empty outputs."
+        elif seen.luck or not all(mask.any() if edge else mask.all() for mask in finite):
+            self.problem = "gives NaN or infinite outputs."
+        else:
+            case = Case(name, arrays, [y.shape for y in outputs], ordinary=not edge)
+            case.outputs = list(map(case.kept, outputs))
+            self.cases.append(case)
+            return seen
+        return None
+
+    @functools.cached_property
+    def usual(self) -> Case:
+        """A small, ordinary batch of unlike rows, on which tensors inside are compared."""
+        ordinary = [case for case in self.cases if case.ordinary]
+        return next((case for case in ordinary if _rows_differ(case.inputs)), ordinary[0])
+
+    def record(self, case: Case, *, everything: bool) -> tuple[Recording, list[tf.Tensor]]:
+        """The tensors inside the model on this case, and its outputs."""
+        with standing_in(self.loops), recording(self.model, everything=everything) as record:
+            return record, tree.flatten(self.inputs.call(self.model, case.inputs))
 
     def require_repeatable(self) -> None:
-        case = self.cases[0]
-        for first, second in zip(case.outputs, self.run(case.inputs), strict=True):
-            floats = first.dtype.kind == "f"
-            margin = 1e-5 * np.abs(first).max(initial=0) if floats else 0
-            if (np.abs(first - second) > margin if floats else first != second).any():
-                raise InputError(
-                    f"{self.model.name!r} answers the same input differently each time, so no "
-                    "file can be checked against it. Remove training=True and stateful=True."
-                )
+        if all(map(_same, self.usual.outputs, self.run(self.usual.inputs))):
+            return
+        first, second = (self.record(self.usual, everything=True)[0].points for _ in range(2))
+        pairs = zip(first, second, strict=False)
+        point = next((a for a, b in pairs if not _same(*map(to_array, (a.tensor, b.tensor)))), None)
+        layer = dict(walk(self.model)).get(point.layer) if point else self.model
+        if any(getattr(part, "stateful", False) for _, part in walk(layer or self.model)):
+            cause = "keeps a state between calls. Pass the state in and out, without stateful=True"
+        elif point and point.training:
+            cause = "is called with training=True. Remove that argument"
+        else:
+            cause = (
+                "draws random numbers at inference. Have it return its mean when `training` is "
+                "false, or make the noise an input"
+            )
+        raise InputError(
+            f"{self.model.name!r} answers the same input differently each time, so no file can be "
+            f"checked against it.\n{repr(point.layer) if point else 'Its `call`'} {cause}."
+        )
 
-    @property
-    def witness_case(self) -> Case:
-        """A small batch of unlike rows, on which inner tensors are compared."""
-        return next((case for case in self.cases if _rows_differ(case.inputs)), self.cases[0])
 
-    def record(self, case: Case) -> Recording:
-        with restoring(self.model), recording(self.model, everything=True) as record:
-            self.run(case.inputs)
-        return record
-
-    def witnesses(self, tolerance: float) -> list[tuple[str, np.ndarray]]:
-        """Inner tensors that show a fault where an output would hide it.
-
-        These are the logits behind each softmax, sigmoid or tanh. Where an output hardly changes
-        from row to row, the nearest input of a nonlinearity that does change is added.
-        """
-        case = self.witness_case
-        found = list(case.logits.values())
-        flat = [
-            output
-            for index, output in enumerate(case.outputs)
-            if output.dtype.kind != "O"
-            and _flat(case.logits.get(index, ("", output))[1], tolerance)
-        ]
-        record = self.record(case) if flat else None
-        for output in flat:
-            end = record and (record.point_of(output) or next(reversed(record.points), None))
-            found += _first_lively(end, tolerance) if end else []
-        return [
-            (layer, tensor)
-            for layer, tensor in found
-            if np.isfinite(tensor).all() and np.abs(tensor).max(initial=0) > _NEGLIGIBLE
-        ]
+def _same(a: np.ndarray, b: np.ndarray) -> bool:
+    """Threads may add in another order each time."""
+    if a.shape != b.shape or a.dtype.kind != "f":
+        return np.array_equal(a, b)
+    margin = 1e-5 * np.abs(a).max(initial=0, where=np.isfinite(a))
+    return bool(np.allclose(a, b, rtol=0, atol=margin, equal_nan=True))
 
 
 def _rows_differ(arrays: Arrays) -> bool:
@@ -142,16 +170,11 @@ def _rows_differ(arrays: Arrays) -> bool:
     return any((x != x[:1]).any() for x in arrays)
 
 
-def _flat(tensor: np.ndarray, tolerance: float) -> bool:
-    """Whether a fault of 1% in what varies between rows would stay under the tolerance."""
-    if tensor.ndim == 0 or len(tensor) < 2:
-        return False
-    values = tensor.astype("float64")
-    return bool(np.ptp(values, axis=0).max() <= min(100 * tolerance, 0.01) * np.abs(values).max())
+def _traced_if_long(call: Callable[..., Any]) -> Callable[..., Any]:
+    traced = tf.function(call, reduce_retracing=True)
 
+    def run(sequences: Any, *args: Any, **kwargs: Any) -> Any:
+        steps = tree.flatten(sequences)[0].shape[1] or 0
+        return (traced if steps > _LONG_SEQUENCE else call)(sequences, *args, **kwargs)
 
-def _first_lively(end: Point, tolerance: float) -> list[tuple[str, np.ndarray]]:
-    for point in end.ancestors():
-        if point.before is not None and not _flat(tensor := to_array(point.before), tolerance):
-            return [(point.layer, tensor)]
-    return []
+    return run

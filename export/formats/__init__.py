@@ -44,6 +44,10 @@ class Format:
     def code(self) -> Code:
         return importlib.import_module(self.module, __name__)
 
+    @property
+    def file_names(self) -> tuple[str, ...]:
+        return (self.file_name, self.int8_name) if self.int8_name else (self.file_name,)
+
     def recognises(self, path: Path) -> bool:
         if self.marker:
             return (path / self.marker).is_file()

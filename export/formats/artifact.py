@@ -28,8 +28,15 @@ class Written:
     lowered: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
 
+    def account(self, name: str) -> list[str]:
+        lowered = [f"{name} computes in float32 where the model uses {d}." for d in self.lowered]
+        return [*lowered, *self.notes]
+
 
 class Artifact(Protocol):
+    # The shape of each input: the model's own, unless the format has to fix an axis.
+    shapes: tuple[tuple[int | None, ...], ...]
+
     def runners(self) -> Iterator[tuple[str, Runner]]:
         """Each way in which users run the file, with a description."""
 
@@ -41,3 +48,9 @@ def ordered(names: list[str], ports: tuple[Port, ...]) -> list[str]:
     """The file's names in the model's order: by name if they all match, else as they stand."""
     options = [port.name for port in ports], [port.key for port in ports]
     return next((wanted for wanted in options if sorted(wanted) == sorted(names)), names)
+
+
+def natural(name: str) -> str:
+    """Puts output_10 after output_9."""
+    stem = name.rstrip("0123456789")
+    return stem + name[len(stem) :].zfill(9)

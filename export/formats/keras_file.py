@@ -11,16 +11,17 @@ from keras_bn import InputError
 from keras_bn.graph import known_classes
 
 from ..errors import gist
-from ..model import Arrays, Inputs, open_model, recording
+from ..model import Arrays, Inputs, Original, open_model, recording
 from .artifact import Runner, Subject, Written
 
 
 class KerasModel:
-    def __init__(self, model: keras.Model, inputs: Inputs) -> None:
-        self.model, self.inputs = model, inputs
+    def __init__(self, opened: Original, inputs: Inputs) -> None:
+        self.model, self.truth = opened.model, opened.truth
+        self.inputs, self.shapes = inputs, inputs.shapes
 
     def runners(self) -> Iterator[tuple[str, Runner]]:
-        yield "Keras", lambda arrays: tree.flatten(self.inputs.call(self.model, arrays))
+        yield "Keras", lambda arrays: tree.flatten(self.inputs.call(self.truth, arrays))
 
     def inner_tensors(self, arrays: Arrays) -> Iterator[Any]:
         with recording(self.model, everything=True) as record:
@@ -46,4 +47,4 @@ def write(subject: Subject, path: Path) -> Written:
 
 def load(subject: Subject, path: Path) -> KerasModel:
     with known_classes(subject.model):
-        return KerasModel(open_model(path, safe_mode=not subject.trusted).model, subject.inputs)
+        return KerasModel(open_model(path, safe_mode=not subject.trusted), subject.inputs)

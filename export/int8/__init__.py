@@ -4,9 +4,8 @@
 `quantizer` sets `ranges` and does the `rounding`, and the `search` keeps some `layers` in float32.
 """
 
-from .bridge import load_data, quantize
 from .files import verify, write
 from .gate import Gate
 from .report import Accuracy, Int8Report, Measure
 
-__all__ = ["Accuracy", "Gate", "Int8Report", "Measure", "load_data", "quantize", "verify", "write"]
+__all__ = ["Accuracy", "Gate", "Int8Report", "Measure", "verify", "write"]

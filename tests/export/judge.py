@@ -6,6 +6,7 @@ import onnx
 import onnxruntime
 import tensorflow as tf
 
+from keras_bn_export.model import on_the_cpu
 from tests.support import assert_same_outputs
 
 
@@ -17,7 +18,8 @@ def run_onnx(path, x):
 
 def assert_files_match(model, folder, x, tolerance=2e-5):
     tensors = keras.tree.map_structure(tf.constant, x)
-    wanted = model(tensors, training=False)
+    with on_the_cpu():
+        wanted = model(tensors, training=False)
     loaded = tf.saved_model.load(str(folder / "saved_model"))
     served = loaded.serve(tensors)
     keras.tree.assert_same_structure(wanted, served)

@@ -1,4 +1,5 @@
 import json
+import os
 
 from keras import layers as L
 
@@ -42,3 +43,23 @@ def test_a_folder_that_cannot_be_written(saved, command):
     assert status == 2
     assert "Cannot write to" in err
     assert "choose another folder" in err
+
+
+def test_a_bug_has_its_own_status_and_keeps_its_traceback(saved, tmp_path, command, monkeypatch):
+    monkeypatch.setattr("keras_bn_export.pipeline.Folding", lambda *_, **__: {}["oops"])
+    status, out, err = command("export", saved, "-o", tmp_path / "out", "--json")
+    assert (status, json.loads(out)["ok"]) == (3, False)
+    assert all(words in err for words in ("Traceback", "KeyError: 'oops'", "a bug in keras-bn"))
+    assert not (tmp_path / "out").exists()
+
+
+def test_verbose_shows_what_libraries_print_beside_clean_json(saved, command, monkeypatch):
+    def noisy(names):
+        print("from Python")
+        os.write(2, b"from C++")
+
+    monkeypatch.setattr("keras_bn_export.model.import_modules", noisy)
+    for flags in ([], ["--verbose"]):
+        _, out, err = command("inspect", saved, "--json", *flags)
+        assert json.loads(out)["ok"]
+        assert ("from Python" in err) == ("from C++" in err) == bool(flags)

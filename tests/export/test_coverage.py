@@ -237,7 +237,11 @@ def test_a_subclassed_model_needs_data_and_folds_in_onnx(tmp_path, rng):
         ("y", None),
     ]
     assert_files_match(model, tmp_path, {"image": x["image"][:2] * 2})
-    assert op_types(tmp_path / "model.onnx").count("Mul") <= 2
+    assert not report.fold.kept
+    # The one Mul left is the gain, and the one Add the offset.
+    found = op_types(tmp_path / "model.onnx")
+    assert "BatchNormalization" not in found
+    assert found.count("Mul") <= 1 and found.count("Add") <= 1
 
 
 def test_an_op_that_onnx_lacks_names_its_layer(tmp_path):
@@ -248,11 +252,6 @@ def test_an_op_that_onnx_lacks_names_its_layer(tmp_path):
     assert [file.name for file in export(model, tmp_path, formats=["saved_model"]).files] == [
         "saved_model"
     ]
-
-
-def test_a_model_that_is_random_at_inference_is_refused(tmp_path):
-    with pytest.raises(InputError, match="differently each time"):
-        export(graph((40,), lambda x: L.Dropout(0.5)(x, training=True)), tmp_path)
 
 
 def test_a_bn_in_training_mode_leaves_the_source_alone(tmp_path):

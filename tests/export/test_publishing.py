@@ -9,7 +9,7 @@ import keras
 import pytest
 
 from keras_bn import InputError
-from keras_bn_export import export, publishing, verify
+from keras_bn_export import CheckFailed, export, publishing, verify
 from keras_bn_export.formats import saved_model
 
 
@@ -19,13 +19,25 @@ def content(folder):
     }
 
 
+def listing(hashes, version="0"):
+    files = [
+        {"name": Path(path).parts[0], "bytes": 0, "error": 0, "tolerance": 0, "sha256": {path: h}}
+        for path, h in hashes.items()
+    ]
+    return json.dumps({"versions": {"keras-bn": version}, "files": files})
+
+
+def digest(text):
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
 def fake_export(folder, text, names=("model.onnx", "saved_model/saved_model.pb")):
     with publishing.staging(folder, [Path(name).parts[0] for name in names]) as stage:
         for name in names:
-            (stage / name).parent.mkdir(exist_ok=True)
-            (stage / name).write_text(text)
-        report = {"versions": {"keras-bn": text}, "files": [{"sha256": dict.fromkeys(names)}]}
-        (stage / "report.json").write_text(json.dumps(report))
+            (stage.path / name).parent.mkdir(exist_ok=True)
+            (stage.path / name).write_text(text)
+        (stage.path / "report.json").write_text(listing(dict.fromkeys(names, digest(text)), text))
+        return stage.account()
 
 
 def test_the_report_describes_the_files(model, tmp_path):
@@ -47,7 +59,8 @@ def test_the_report_describes_the_files(model, tmp_path):
 def test_stale_files_go_and_the_users_stay(model, tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     export(model, tmp_path, formats=["saved_model", "keras"])
-    export(model, tmp_path, formats=["onnx"])
+    report = export(model, tmp_path, formats=["onnx"])
+    assert report.notes == ("Removed the earlier export's saved_model, folded.keras.",)
     assert set(content(tmp_path)) == {"notes.txt", "model.onnx", "report.json"}
     export(model, tmp_path)
     (tmp_path / "saved_model/warmup").write_text("mine")
@@ -70,13 +83,78 @@ def test_the_input_is_not_replaced(model, tmp_path):
         export(tmp_path / "folded.keras", tmp_path)
 
 
-def test_a_report_cannot_point_outside_its_files(tmp_path):
+@pytest.mark.parametrize("name", ["precious", "saved_model/../precious", "{}/precious"])
+def test_a_report_cannot_point_outside_its_files(name, tmp_path):
+    (tmp_path / "saved_model").mkdir()
     (tmp_path / "precious").write_text("mine")
-    names = ["precious", "saved_model/../precious", str(tmp_path / "precious")]
-    report = {"versions": {"keras-bn": "0"}, "files": [{"sha256": dict.fromkeys(names)}]}
-    (tmp_path / "report.json").write_text(json.dumps(report))
+    (tmp_path / "report.json").write_text(listing({name.format(tmp_path): digest("mine")}))
     fake_export(tmp_path, "new")
     assert (tmp_path / "precious").read_text() == "mine"
+
+
+def change_a_file(folder):
+    (folder / "saved_model/saved_model.pb").write_text("fine-tuned")
+
+
+def link_the_folder(folder):
+    (folder / "saved_model").rename(folder.parent / "release")
+    (folder / "saved_model").symlink_to(folder.parent / "release")
+
+
+def link_a_file(folder):
+    (folder / "saved_model/saved_model.pb").rename(folder.parent / "kept.pb")
+    (folder / "saved_model/saved_model.pb").symlink_to(folder.parent / "kept.pb")
+
+
+@pytest.mark.parametrize("take_over", [change_a_file, link_the_folder, link_a_file])
+def test_what_the_user_has_changed_is_neither_replaced_nor_removed(take_over, tmp_path):
+    fake_export(folder := tmp_path / "out", "old")
+    take_over(folder)
+    before = content(tmp_path)
+    with pytest.raises(InputError, match="saved_model has been changed or linked"):
+        fake_export(folder, "new")
+    assert content(tmp_path) == before
+    (note,) = fake_export(folder, "new", ["model.onnx"])
+    assert note.startswith("Left saved_model alone")
+    after = content(tmp_path)
+    assert {name for name in before if before[name] != after[name]} == {
+        "out/model.onnx",
+        "out/report.json",
+    }
+    with pytest.raises(InputError, match="not part of an earlier"):
+        fake_export(folder, "newer")
+
+
+def test_a_file_changed_while_the_export_runs_is_kept(tmp_path):
+    fake_export(tmp_path, "old")
+    with pytest.raises(InputError, match="changed"), publishing.staging(tmp_path, ["model.onnx"]):
+        (tmp_path / "model.onnx").write_text("mine")
+    assert (tmp_path / "model.onnx").read_text() == "mine"
+
+
+@pytest.mark.parametrize("url", ["gs://bucket/out", Path("s3://bucket"), "https://host/out"])
+def test_a_url_is_no_folder(url, model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match="is a URL"):
+        export(model, url)
+    assert not content(tmp_path)
+
+
+def test_verify_checks_every_listed_file_and_its_hash(model, tmp_path, rng):
+    x = rng.normal(size=(200, 4))
+    export(model, tmp_path, data=x, int8=True, int8_tolerance=0.5)
+    names = ["model.onnx", "saved_model", "model.int8.onnx"]
+    assert [file.name for file in verify(model, tmp_path).files] == names
+    assert verify(model, tmp_path, data=x).int8.tolerance == 0.5
+    for name in ("model.int8.onnx", "saved_model/fingerprint.pb"):
+        whole = (tmp_path / name).read_bytes()
+        (tmp_path / name).write_bytes(whole + b" ")
+        with pytest.raises(CheckFailed, match=f"{name} has changed"):
+            verify(model, tmp_path)
+        (tmp_path / name).unlink()
+        with pytest.raises(CheckFailed, match=f"{name} is missing"):
+            verify(model, tmp_path)
+        (tmp_path / name).write_bytes(whole)
 
 
 @pytest.mark.parametrize(

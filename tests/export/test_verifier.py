@@ -59,7 +59,7 @@ def test_the_tolerance_can_be_set(model, tmp_path):
 
 def test_a_small_channel_beside_a_large_one(model, tmp_path):
     for weight in model.get_layer("scores").weights:
-        weight.assign(weight * [1000, 1, 1])
+        weight.assign(weight * [1e6, 1, 1])
     bad = damage(exported(model, tmp_path), tmp_path / "bad.onnx", (5, 3), one_percent)
     with pytest.raises(CheckFailed):
         verify(model, bad)
@@ -141,20 +141,13 @@ def test_a_file_for_one_size_only_fails(tmp_path):
         return chain(shape, L.Conv1D(2, 3))
 
     free = build((None, 2))
-    with pytest.raises(CheckFailed, match=r"does not run .* on inputs of shape \(4, 32, 2\)"):
+    with pytest.raises(CheckFailed, match=r"does not run .* on other sizes of shape \(3, 32, 2\)"):
         verify(free, exported(build((17, 2)), tmp_path))
 
 
 def test_wrong_shapes_and_broken_files_fail(model, tmp_path):
-    with pytest.raises(CheckFailed, match=r"has shape \(1, 2\), not \(1, 3\)"):
+    with pytest.raises(CheckFailed, match=r"has shape \(2, 2\), not \(2, 3\)"):
         verify(model, exported(chain((4,), L.Dense(2)), tmp_path))
     (tmp_path / "junk.onnx").write_text("not a model")
     with pytest.raises(CheckFailed, match="does not load"):
         verify(model, tmp_path / "junk.onnx")
-
-
-def test_inputs_suit_the_model(tmp_path):
-    positive_only = chain((4,), L.Lambda(keras.ops.log), L.Dense(2))
-    assert len(export(positive_only, tmp_path, formats=["onnx"]).checked_shapes) == 3
-    with pytest.raises(InputError, match="NaN.* on made-up inputs"):
-        export(chain((4,), L.Lambda(lambda x: keras.ops.log(x - 100))), tmp_path)

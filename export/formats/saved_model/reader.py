@@ -10,13 +10,14 @@ from keras import tree
 from keras_bn import InputError
 
 from ...model import Arrays, Inputs, Port
-from ..artifact import Runner, ordered
+from ..artifact import Runner, natural, ordered
 from ..tracing import flattened, make_constant
 
 
 class SavedModelFolder:
     def __init__(self, path: Path, inputs: Inputs, outputs: tuple[Port, ...]) -> None:
         self.loaded, self.inputs, self.outputs = tf.saved_model.load(str(path)), inputs, outputs
+        self.shapes = inputs.shapes
         self.signature = self.loaded.signatures.get("serving_default")
         if self.signature is None and not hasattr(self.loaded, "serve"):
             raise InputError(f"{path} has neither `serve` nor a serving_default signature.")
@@ -29,10 +30,10 @@ class SavedModelFolder:
 
     def _call_signature(self, arrays: Arrays) -> list[Any]:
         specs = self.signature.structured_input_signature[1]
-        names = ordered(sorted(specs, key=_natural), self.inputs.ports)
+        names = ordered(sorted(specs, key=natural), self.inputs.ports)
         feed = {n: tf.cast(x, specs[n].dtype) for n, x in zip(names, arrays, strict=True)}
         results = self.signature(**feed)
-        return [results[name] for name in ordered(sorted(results, key=_natural), self.outputs)]
+        return [results[name] for name in ordered(sorted(results, key=natural), self.outputs)]
 
     def runners(self) -> Iterator[tuple[str, Runner]]:
         if hasattr(self.loaded, "serve"):
@@ -65,9 +66,3 @@ class SavedModelFolder:
             return [y for op in reversed(operations) for y in op.outputs if y.dtype.is_floating]
 
         yield from everything(*tensors, *function.captured_inputs)
-
-
-def _natural(name: str) -> str:
-    """Puts output_10 after output_9."""
-    stem = name.rstrip("0123456789")
-    return stem + name[len(stem) :].zfill(9)

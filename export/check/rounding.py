@@ -1,0 +1,121 @@
+"""How far rounding can move each value of a model, measured by rounding worse on purpose.
+
+The model is traced with a random nudge at each op that rounds. A saturated sigmoid, a deep
+network that amplifies errors and a value on the edge between two integers then show by
+themselves how much they can move. This is Monte Carlo arithmetic.
+"""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import tree
+
+from keras_bn.statistics import restoring
+
+from ..formats.tracing import concrete, inner_functions_inlined
+from ..model import Arrays, Inputs, recording, to_array
+from . import ops
+
+# Each pair of runs has the same nudges with opposite signs, so it sees both sides of an edge.
+_PAIRS = 16
+# The step between the smallest numbers of a dtype; runtimes flush those of the others to zero.
+_SMALLEST = {"float16": 2.0**-24}
+
+# The index of an output, or the layer whose activation's input is meant.
+Place = int | str
+
+
+class Rounding:
+    """Traces the model on first use: most files are close enough without asking."""
+
+    def __init__(self, model: keras.Model, inputs: Inputs, inside: set[str], nudge: float) -> None:
+        self.model, self.inputs, self.inside, self.nudge = model, inputs, inside, nudge
+
+    def moves(self, arrays: Arrays, place: Place) -> Iterator[np.ndarray]:
+        """How far each value at `place` moves in one run after another."""
+        plain = self.run(arrays, 0, 0.0).get(place)
+        if plain is None:
+            return
+        for seed, sign in itertools.product(range(_PAIRS), (1, -1)):
+            nudged = self.run(arrays, seed, sign * self.nudge).get(place)
+            if nudged is not None and nudged.shape == plain.shape:
+                yield distance(plain, nudged, missing=0.0)
+
+    def run(self, arrays: Arrays, seed: int, nudge: float) -> dict[Place, np.ndarray]:
+        try:
+            with restoring(self.model):
+                outputs, inner = self.function(
+                    list(map(tf.constant, arrays)), tf.constant(seed), tf.constant(nudge, "float64")
+                )
+        except tf.errors.OpError:
+            # A nudge can push an index out of its table. Such a run excuses nothing.
+            return {}
+        return {place: to_array(y) for place, y in (*enumerate(outputs), *inner.items())}
+
+    @functools.cached_property
+    def function(self) -> Any:
+        def call(x: list[tf.Tensor], seed: tf.Tensor, nudge: tf.Tensor) -> Any:
+            with (
+                recording(self.model, everything=bool(self.inside)) as record,
+                ops.watching(_Nudger(seed, nudge), eager=False),
+            ):
+                outputs = tree.flatten(self.model(self.inputs.pack(x), training=False))
+            points = [p for p in record.points if p.layer in self.inside and p.before is not None]
+            return outputs, {point.layer: point.before for point in points}
+
+        specs = [port.spec for port in self.inputs.ports]
+        with inner_functions_inlined():
+            return concrete(
+                self.model, call, specs, tf.TensorSpec((), "int32"), tf.TensorSpec((), "float64")
+            )
+
+
+def distance(a: np.ndarray, b: np.ndarray, *, missing: float = np.inf) -> np.ndarray:
+    """The difference between values: 0 or 1 for text, and `missing` where one is not finite."""
+    if "O" in (a.dtype.kind, b.dtype.kind):
+        return np.asarray(a != b, "float64")
+    with np.errstate(invalid="ignore", over="ignore"):
+        # Large integers that differ can be the same float.
+        least = a != b if a.dtype.kind != "f" else 0.0
+        apart = np.maximum(np.abs(np.subtract(a, b, dtype="float64")), least)
+    return np.where(np.isfinite(apart), apart, missing)
+
+
+class _Nudger:
+    def __init__(self, seed: tf.Tensor, nudge: tf.Tensor) -> None:
+        self.seed, self.nudge, self.count = seed, nudge, 0
+
+    def __call__(self, kind: str, operands: ops.Tensors, results: ops.Tensors) -> Any:
+        if kind in ops.SUMS and _holds_data(operands[0]):
+            # Nudging the terms, not the sum, shows what is lost where they cancel.
+            op, terms = results[0].op, self.nudged(operands[0])
+            again = op.graph.create_op(kind, [terms, *operands[1:]], attrs=dict(op.node_def.attr))
+            return again.outputs
+        to_half = kind == "Cast" and results[0].dtype.size == 2
+        if (to_half or kind in ops.ARITHMETIC | ops.APPROXIMATED) and _holds_data(results[0]):
+            return [self.nudged(results[0], at_least=float(kind in ops.APPROXIMATED))]
+        return None
+
+    def nudged(self, x: tf.Tensor, at_least: float = 0.0) -> tf.Tensor:
+        self.count += 1
+        dtype = "float64" if x.dtype == tf.float64 else "float32"
+        wide, nudge = tf.cast(x, dtype), tf.cast(self.nudge, dtype)
+        noise = tf.raw_ops.StatelessRandomNormal(
+            shape=tf.shape(x), seed=[self.seed, self.count], dtype=dtype
+        )
+        step = nudge * (tf.maximum(tf.abs(wide), at_least) if at_least else wide)
+        if x.dtype.name in _SMALLEST:
+            step += tf.sign(nudge) * _SMALLEST[x.dtype.name] * tf.cast(wide != 0, dtype)
+        # An infinity, as in a mask, stays what it is.
+        moved = tf.where(tf.math.is_finite(wide), wide + step * noise, wide)
+        return tf.ensure_shape(tf.cast(moved, x.dtype), x.shape)
+
+
+def _holds_data(x: tf.Tensor) -> bool:
+    """Scalars and vectors of a known size are sizes and per-channel constants."""
+    return bool(x.dtype.is_floating and not (x.shape.is_fully_defined() and x.shape.rank < 2))
