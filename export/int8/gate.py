@@ -135,7 +135,7 @@ class Gate:
             return batches, _joined(self.reference.run, self.kinds, batches)
 
     def damage(self, run: Runner) -> float:
-        """A smooth measure of a file's error, which adds up over its layers, on calibration rows."""
+        """A smooth measure of a file's error on calibration rows. It adds up over layers."""
         batches, wanted = self._ranking
         return sum(map(_damage, self.kinds, wanted, _joined(run, self.kinds, batches)))
 

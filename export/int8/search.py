@@ -1,4 +1,4 @@
-"""Find the layers to keep in float32: those that do the most damage for the time that int8 saves."""
+"""Find the layers to keep in float32: those that do most damage for the time that int8 saves."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 
