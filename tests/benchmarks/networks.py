@@ -52,7 +52,7 @@ def transformer():
     x = L.Embedding(WORDS, 128)(tokens)
     for _ in range(2):
         x = L.LayerNormalization()(x + L.MultiHeadAttention(4, 32)(x, x))
-        x = L.LayerNormalization()(x + L.Dense(128)(L.Dense(256, "gelu")(x)))
+        x = L.LayerNormalization()(x + L.Dense(128)(L.Dense(256, "relu")(x)))
     return keras.Model(tokens, L.Dense(2, "softmax")(L.GlobalAveragePooling1D()(x)))
 
 
@@ -87,6 +87,15 @@ def unet():
         x = L.Concatenate()([L.Conv2DTranspose(skip.shape[-1], 2, 2)(x), skip])
         x = block(x, skip.shape[-1])
     return keras.Model(image, L.Conv2D(1, 1, activation="sigmoid")(x))
+
+
+def autoencoder():
+    stack = [keras.Input((64, 64, 1))]
+    for filters in (32, 64):
+        stack += [L.Conv2D(filters, 3, padding="same"), BN(), L.ReLU(), L.MaxPooling2D()]
+    for filters in (64, 32):
+        stack += [L.Conv2D(filters, 3, padding="same"), BN(), L.ReLU(), L.UpSampling2D()]
+    return keras.Sequential([*stack, L.Conv2D(1, 3, padding="same", activation="sigmoid")])
 
 
 def generator():
@@ -161,6 +170,7 @@ EVERY_KIND = NETWORKS | {
     "Transformer": (transformer, 16),
     "Lookups": (lookups, 256),
     "U-Net": (unet, 8),
+    "Autoencoder": (autoencoder, 16),
     "Generator": (generator, 32),
     "Subclassed ResNet": (ResNet, 32),
     "RepVGG": (repvgg, 32),

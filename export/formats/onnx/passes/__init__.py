@@ -15,7 +15,7 @@ from onnxscript.rewriter import RewriteRuleSet
 from onnxscript.rewriter.pattern import RewriteRule
 
 from ..runtime import OUTSIDE_BYTES, Level, session
-from . import activations, normalization, pooling
+from . import activations, einsums, normalization, pooling, transposes
 from .constants import array
 from .squeezes import sink_squeezes
 from .windows import mend_windows
@@ -58,11 +58,11 @@ def optimise(model: ir.Model, path: Path) -> None:
     mend_windows(model.graph)
     _constants_last(model.graph)
     sink_squeezes(model.graph)
-    rewrite(model, [*activations.RULES, *pooling.EARLY_RULES])
+    rewrite(model, [*activations.RULES, *einsums.RULES, *pooling.EARLY_RULES])
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         model = _simplified(model, Path(scratch))
         common.ShapeInferencePass(check_type=False, strict_mode=False)(model)
-        rewrite(model, [*normalization.RULES, *pooling.RULES])
+        rewrite(model, [*normalization.RULES, *pooling.RULES, *transposes.RULES])
         # onnxruntime lists all its own domains, used or not.
         common.RemoveUnusedOpsetsPass()(model)
         proto = ir.to_proto(model)

@@ -1,6 +1,6 @@
-"""A per-channel multiply and add as one BatchNormalization node.
+"""Per-channel arithmetic as a BatchNormalization node, or as the bias of the node before.
 
-onnxruntime runs that node in its blocked layout and fuses the next activation into it. Mul and
+onnxruntime runs BatchNormalization in its blocked layout and fuses the next activation into it. Mul and
 Add cost two layout changes and three passes over the tensor.
 """
 
@@ -36,7 +36,21 @@ def _batch_normalization(op: Any, x: Any, scale: Any, shift: Any) -> Any:
     return op.BatchNormalization(x, *constants, epsilon=_EPSILON)
 
 
+def _shifted_transpose(op: Any, x: Any, kernel: Any, shift: Any) -> Any:
+    return op.Add(op.ConvTranspose(x, kernel, _allow_other_inputs=False, _outputs=["y"]), shift)
+
+
+def _transpose_with_bias(op: Any, x: Any, kernel: Any, shift: Any, y: Any) -> Any:
+    """onnxruntime takes a shift into a Conv by itself, but not into a ConvTranspose."""
+    vector = _vector(shift, y)
+    if vector is None:
+        return None
+    bias = op.Constant(value=ir.tensor(vector))
+    return op.ConvTranspose(x, kernel, bias, **y.producer().attributes)
+
+
 RULES = [
+    RewriteRule(_shifted_transpose, _transpose_with_bias),
     RewriteRule(
         lambda op, x, scale, shift: op.Add(op.Mul(x, scale), shift),
         _batch_normalization,
