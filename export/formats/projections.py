@@ -9,7 +9,9 @@ import tensorflow as tf
 from keras import layers, ops
 
 # The input's last axes are the kernel's first, and the kernel's other axes take their place.
-_PRODUCT = re.compile(r"(?P<rows>[\w.]+?)(?P<summed>\w+),(?P=summed)(?P<new>\w+)->(?P=rows)(?P=new)")
+_PRODUCT = re.compile(
+    r"(?P<rows>[\w.]+?)(?P<summed>\w+),(?P=summed)(?P<new>\w+)->(?P=rows)(?P=new)"
+)
 
 
 def _summed_axes(layer: keras.Layer) -> int | None:

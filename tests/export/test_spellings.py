@@ -88,10 +88,23 @@ def test_one_channel_needs_no_transpose(tmp_path):
     assert operations(model, tmp_path)[0] == ["Reshape", "Conv", "Conv", "Reshape"]
 
 
-def test_python_of_the_user_is_not_taken_for_a_native_node(tmp_path):
+def test_an_embedding_is_one_gather(tmp_path):
+    model = chain((3,), L.Embedding(5, 2), dtype="int32")
+    assert operations(model, tmp_path)[0] == ["Gather"]
+    assert_files_match(model, tmp_path, np.array([[-5, -1, 4]], "int32"))
+
+
+def test_a_rounded_quotient_stays_a_division(tmp_path):
+    model = graph((50,), lambda x: ops.floor(x / 41.0))
+    export(model, tmp_path)
+    assert_files_match(model, tmp_path, 41 * np.arange(50, dtype="float32")[None])
+
+
+@pytest.mark.parametrize(("kind", "says"), [("onnx", "ONNX|Python"), ("saved_model", "Python")])
+def test_a_call_into_python_is_refused(kind, says, tmp_path):
     def negated(x):
         return tf.ensure_shape(tf.numpy_function(np.negative, [x], x.dtype, False), x.shape)
 
     model = keras.Sequential([keras.Input((2,)), L.Lambda(negated, (2,))])
-    with pytest.raises(InputError, match="ONNX"):
-        export(model, tmp_path, formats=["onnx"])
+    with pytest.raises(InputError, match=says):
+        export(model, tmp_path, formats=[kind])

@@ -7,9 +7,13 @@ from typing import Any
 import keras
 import tensorflow as tf
 from keras import tree
+from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+
+from keras_bn import InputError
 
 from ...model import Inputs, Port
-from ..tracing import captured, concrete, constant, run_with
+from ..divisions import keep_divisions
+from ..tracing import all_nodes, captured, concrete, constant, run_with
 from .fusable import fusable
 
 # TensorFlow computes with constants ahead of time and lays them out for its kernels. But it copies
@@ -44,6 +48,23 @@ def _serve(infer: Any, inputs: Inputs, specs: list[tf.TensorSpec]) -> Any:
     return tf.function(serve, [inputs.pack(specs)], autograph=False)
 
 
+def _mend(path: Path, model: keras.Model) -> None:
+    """What can only be seen or done in the saved graph, with all its functions."""
+    file = path / "saved_model.pb"
+    saved = SavedModel.FromString(file.read_bytes())
+    graph_def = saved.meta_graphs[0].graph_def
+    # Such a file would work in this process, where it is checked, and in no other.
+    if python := next((node for node in all_nodes(graph_def) if "PyFunc" in node.op), None):
+        raise InputError(
+            f"{model.name!r} calls back into Python at {python.name!r}, and no format stores "
+            "Python code. Write that layer with keras.ops or TensorFlow's ops."
+        )
+    if keep_divisions(graph_def):
+        file.write_bytes(saved.SerializeToString(deterministic=True))
+        # It is optional, and holds a hash of the graph as it was.
+        (path / "fingerprint.pb").unlink(missing_ok=True)
+
+
 def write_saved_model(
     model: keras.Model, inputs: Inputs, outputs: tuple[Port, ...], path: Path
 ) -> None:
@@ -73,3 +94,4 @@ def write_saved_model(
     module.captured = captured(model, infer)
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
     tf.saved_model.save(module, str(path), {"serving_default": serving_default}, options)
+    _mend(path, model)

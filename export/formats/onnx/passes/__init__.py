@@ -15,7 +15,7 @@ from onnxscript.rewriter import RewriteRuleSet
 from onnxscript.rewriter.pattern import RewriteRule
 
 from ..runtime import OUTSIDE_BYTES, Level, session
-from . import activations, einsums, normalization, pooling, transposes
+from . import activations, einsums, gathers, normalization, pooling, transposes
 from .constants import array
 from .squeezes import sink_squeezes
 from .windows import mend_windows
@@ -62,7 +62,7 @@ def optimise(model: ir.Model, path: Path) -> None:
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         model = _simplified(model, Path(scratch))
         common.ShapeInferencePass(check_type=False, strict_mode=False)(model)
-        rewrite(model, [*normalization.RULES, *pooling.RULES, *transposes.RULES])
+        rewrite(model, [*gathers.RULES, *normalization.RULES, *pooling.RULES, *transposes.RULES])
         # onnxruntime lists all its own domains, used or not.
         common.RemoveUnusedOpsetsPass()(model)
         proto = ir.to_proto(model)

@@ -55,5 +55,5 @@ RULES = [
         lambda op, x, scale, shift: op.Add(op.Mul(x, scale), shift),
         _batch_normalization,
         _is_per_channel,
-    )
+    ),
 ]
