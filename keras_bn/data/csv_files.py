@@ -26,7 +26,7 @@ _SWAP_MARKS = str.maketrans(",.", ".,")
 
 
 def open_csv(path: Path, signature: Signature, label: str | None) -> Indexed:
-    table = _Table(path)
+    table = _Table(path, {*signature.names, label or ""})
     layout = tables.layout(table.names, signature, label, str(path))
     dtypes = [
         wanted.dtype or table.likely_dtype(columns)
@@ -66,9 +66,12 @@ def _pick(chunks: Iterator[pd.DataFrame], parts: Iterable[np.ndarray]) -> Iterat
 
 
 class _Table:
-    """How a file is laid out, judged by its first rows. Cells are indexed by their row's number."""
+    """How a file is laid out, judged by its first rows. Cells are indexed by their row's number.
 
-    def __init__(self, path: Path) -> None:
+    A first row that holds one of the `expected` names is a header, whatever else it holds.
+    """
+
+    def __init__(self, path: Path, expected: set[str]) -> None:
         self.path = path
         with self._reading(), path.open(encoding="utf-8-sig", newline="") as file:
             lines = list(itertools.islice(filter(str.strip, file), _LINES_FOR_SEPARATOR))
@@ -83,7 +86,7 @@ class _Table:
             raise InputError(f"{path} has no rows of data.")
         cells = pd.Series(first.to_numpy().ravel())
         self.decimal_comma = self.separator != "," and cells.str.fullmatch(_DECIMAL_COMMA).any()
-        header = self._header(first)
+        header = self._header(first, expected)
         self.first_row = first.index[0] + (header is not None)
         self.columns = self._columns(first, header)
         self.names = [str(at) if header is None else header[at] for at in self.columns]
@@ -137,15 +140,16 @@ class _Table:
             )
         return chunk
 
-    def _header(self, first: pd.DataFrame) -> list[str] | None:
-        """The first row, unless it has numbers and nothing else where the second has."""
+    def _header(self, first: pd.DataFrame, expected: set[str]) -> list[str] | None:
+        """The first row, unless it looks like data: mostly numbers where the second has them."""
         names = [name.strip() for name in first.iloc[0]]
+        filled = np.array([bool(name) for name in names])
         _, numeric = self._parse(first.iloc[:2].to_numpy())
+        numbers, words = numeric[0] & filled, ~numeric[0] & numeric[-1]
+        known = any(name in expected for name in itertools.compress(names, ~numeric[0]))
         # pandas numbers the columns of a bare array.
-        counted = [name for name in names if name] == list(map(str, range(sum(map(bool, names)))))
-        numbers = any(name and found for name, found in zip(names, numeric[0], strict=True))
-        like_data = numbers and (numeric[0] >= numeric[-1]).all()
-        return None if like_data and not (counted and len(names) > 1) else names
+        counted = len(names) > 1 and list(filter(None, names)) == list(map(str, range(sum(filled))))
+        return names if known or counted or words.sum() >= numbers.sum() else None
 
     def _columns(self, first: pd.DataFrame, header: list[str] | None) -> list[int]:
         """All but the empty columns, and the nameless first one that is the index of pandas."""
@@ -201,7 +205,7 @@ class _Table:
         return numbers
 
     def labels(self, column: pd.DataFrame) -> np.ndarray:
-        text = column.iloc[:, 0].str.strip().to_numpy(object)[:, None]
+        text = column.iloc[:, 0].str.strip().str.normalize("NFC").to_numpy(object)[:, None]
         self._require(text != "", column, "a label")
         if self._parse(text)[1].mean() <= 0.5:
             return np.asarray(text[:, 0])

@@ -1,11 +1,17 @@
+"""Data as the commands take it. The readers themselves are tested in tests/keras_bn."""
+
+import json
+
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import layers as L
 
-from keras_bn_export import data
+from keras_bn import BatchNorm, InputError, recalibrate
+from keras_bn_export import data, export, inspect
 from tests import fashion
-from tests.support import chain, graph
+from tests.support import chain
 
 
 def test_bad_data(saved, tmp_path, refused):
@@ -16,46 +22,59 @@ def test_bad_data(saved, tmp_path, refused):
     check(np.ones((5, 3)), "(None, 4)", "rows have (3,)")
     check(np.ones((0, 4)), "empty")
     check(np.full((5, 4), "a"), "takes float32")
-    check(np.array([{}], object), "pickled")
     np.savez(tmp_path / "x.npz", a=np.ones((5, 4)), b=np.ones(5))
     refused(saved, "--data", tmp_path / "x.npz", says=["['a', 'b']", "x.npz:KEY"])
     refused(saved, "--data", f"{tmp_path}/x.npz:c", says=["no array 'c'"])
     refused(saved, "--data", tmp_path / "none.npy", says=["is not a file"])
+    (tmp_path / "x.txt").write_text("1,2,3,4\n")
+    refused(saved, "--data", tmp_path / "x.txt", says=["numpy.save", ".csv"])
+    refused(saved, "--labels", "y", says=["Pass --data"])
 
 
-@pytest.mark.parametrize("save", [np.save, np.savez, np.savez_compressed])
-@pytest.mark.parametrize(("dtype", "order"), [("uint8", "C"), ("float64", "F"), (">f4", "C")])
-def test_data_as_predict_takes_it(save, dtype, order, tmp_path):
-    x = np.arange(240).reshape(40, 2, 3).astype(dtype, order=order)
-    with (tmp_path / "données: x").open("wb") as file:
-        save(file, x)
-    _, (rows,) = data.load(chain((2, 3, 1), L.Flatten()), tmp_path / "données: x", 8)
-    assert (rows.shape, rows.dtype) == ((8, 2, 3, 1), "float32")
-    np.testing.assert_array_equal(rows[..., 0], x[(rows[:, 0, 0, 0] // 6).astype(int)])
-    assert rows.max() > 120, "rows come from all over the file"
+def test_one_table_serves_every_command(saved, tmp_path, command, refused, rng):
+    table = np.c_[rng.normal(size=(40, 4)), np.arange(40) % 3]
+    np.savetxt(tmp_path / "t.csv", table, delimiter=";", header="a;b;c;d;kind")
+    refused(saved, "--data", tmp_path / "t.csv", says=["'kind'", "--labels"])
+    options = ("--data", tmp_path / "t.csv", "--labels", "kind", "--json")
+    assert command("export", saved, "-o", tmp_path / "out", "--format", "onnx", *options)[0] == 0
+    assert command("verify", saved, tmp_path / "out", *options)[0] == 0
+    effect = json.loads(command("inspect", saved, *options)[1])["effect"]
+    assert (effect["rows"], effect["scores"]["stored"]["name"]) == (40, "accuracy")
 
 
-def test_npz_keys_follow_input_names(tmp_path):
-    b, a = keras.Input((1,), name="b"), keras.Input((1,), name="a")
-    np.savez(tmp_path / "x.npz", a=[1], b=[2], label=[3])
-    assert data.load(keras.Model([b, a], a + b), tmp_path / "x.npz", 8)[1] == [[[2]], [[1]]]
-    assert data.load(graph((1,), L.ReLU()), f"{tmp_path}/x.npz:label", 8)[1] == [[[3]]]
+def test_the_commands_name_the_pixel_range(tmp_path, rng):
+    (folder := tmp_path / "images").mkdir()
+    for index, pixels in enumerate(rng.integers(0, 256, (32, 6, 6, 3), "uint8")):
+        (folder / f"{index}.png").write_bytes(tf.io.encode_png(pixels).numpy())
+    model = chain((6, 6, 3), L.Conv2D(4, 3), BatchNorm())
+    recalibrate(model, folder, pixel_range=(-1, 1), verbose=0)
+    report = export(model, tmp_path / "out", data=folder, formats=["onnx"])
+    assert "--pixel-range -1 1" in str(report)
+    with pytest.raises(InputError, match="--pixel-range -1 1"):
+        inspect(model, data=folder)
+    assert "--pixel-range -1 1" in str(inspect(model, data=folder, pixel_range=(0, 1)))
+    assert inspect(model, data=folder, pixel_range=(-1, 1)).ok
 
 
-def test_a_huge_file_is_not_read_whole(tmp_path, model):
-    np.lib.format.open_memmap(tmp_path / "x.npy", "w+", "float32", (4_000_000_000, 4)).flush()
-    assert data.load(model, tmp_path / "x.npy", 8)[1][0].shape == (8, 4)
+def test_an_axis_that_varies_in_the_data_is_free():
+    class Net(keras.Model):
+        def call(self, x):
+            return x
+
+    (model := Net())(np.ones((1, 3, 2)))
+    source = data.open_data(model, (np.ones((2, length, 2)) for length in (3, 5)))
+    assert data.inputs_for(model, source).ports[0].shape == (None, None, 2)
 
 
-def test_an_endless_dataset(model):
-    import tensorflow as tf
+@pytest.mark.parametrize(
+    ("name", "rows"), [("", 300), (":3.0.1", 300), (":test", 100), (":3.*.*:test[:10]", 10)]
+)
+def test_tfds(name, rows, fashion_mnist):
+    (part,) = data.open_data(chain((28, 28), L.Flatten()), f"tfds:fashion_mnist{name}").sample(999)
+    (x,), (y,) = part.arrays, part.labels
+    assert (x.shape, x.max(), y.shape) == ((rows, 28, 28), 255, (rows,))
 
-    dataset = tf.data.Dataset.from_tensors((np.ones((3, 4)), np.ones(3))).repeat()
-    assert data.load(model, dataset, 8)[1][0].shape == (8, 4)
 
-
-def test_tfds(fashion_mnist, saved, refused):
-    _, (rows,) = data.load(chain((28, 28), L.Flatten()), "tfds:fashion_mnist:test", 8)
-    assert (rows.shape, rows.max()) == ((8, 28, 28), 255)
+def test_a_split_that_tfds_lacks(fashion_mnist, saved, refused):
     with fashion.offline():
         refused(saved, "--data", "tfds:fashion_mnist:nope", says=["could not be loaded", "nope"])

@@ -1,11 +1,13 @@
 import json
 
+import keras
 import numpy as np
+import onnxruntime
 import pytest
 from keras import layers as L
 
 from keras_bn import BatchNorm, InputError, fold, recalibrate
-from keras_bn_export import inspect
+from keras_bn_export import export, inspect
 from keras_bn_models import cnn, load_data
 from tests.support import chain
 
@@ -61,3 +63,94 @@ def test_bad_input(model, tmp_path):
         inspect(model, data=np.ones((3, 4)))
     with pytest.raises(InputError, match="Cannot write"):
         inspect(model, data=np.ones((40, 4)), plot=tmp_path / "missing/p.png")
+
+
+def problem(rng, rows, shift=0.0):
+    x = rng.normal(size=(rows, 8)).astype("float32")
+    return x * 3 + 5 + shift, x[:, :4].argmax(1)
+
+
+def train(model, x, y, epochs, rate=0.02):
+    model.compile(keras.optimizers.Adam(rate), "sparse_categorical_crossentropy")
+    model.fit(x, y, batch_size=64, epochs=epochs, verbose=0)
+
+
+def test_the_fine_tuning_recipe_loses_no_accuracy(rng, tmp_path):
+    def accuracy(scores):
+        return (np.argmax(scores, 1) == y_test).mean()
+
+    base = keras.Sequential([keras.Input((8,)), L.Dense(32), BatchNorm(), L.ReLU()])
+    train(keras.Sequential([base, L.Dense(4, "softmax")]), *problem(rng, 1024), epochs=3)
+    shift = np.float32([4, -4, 0, 2, 0, 3, 0, -3])
+    (x, y), (x_test, y_test) = problem(rng, 1024, shift), problem(rng, 1024, shift)
+    inputs, base.trainable = keras.Input((8,), name="x"), False
+    features = L.BatchNormalization(momentum=0.8)(L.Dense(16)(base(inputs, training=False)))
+    model = keras.Model(inputs, L.Dense(4, "softmax")(features))
+    train(model, x, y, epochs=5)
+    base.trainable = True
+    train(model, x, y, epochs=2, rate=1e-3)
+    tuned, pretrained = accuracy(model(x_test)), base.get_weights()
+    assert tuned > 0.85
+
+    report = inspect(model, data=x)
+    assert report.ok
+    assert [bn.drift.learns for bn in report.batch_norms] == [False, True]
+    assert report.batch_norms[0].drift.mean_shift > 0.5, "the shift is still shown"
+    assert "trainable" not in str(report)
+    recalibrate(model, x, verbose=0)
+    np.testing.assert_equal(base.get_weights(), pretrained)
+    export(model, tmp_path, data=x, formats=["onnx"])
+    served = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"x": x_test})[0]
+    assert accuracy(served) >= tuned - 0.005
+
+    # Had the base been recalibrated too, the model would be ruined.
+    recalibrate(base, x, verbose=0)
+    assert accuracy(model(x_test)) < tuned - 0.15
+
+
+@pytest.mark.parametrize("stale", [True, False])
+def test_labels_decide_the_advice(stale, rng):
+    model = keras.Sequential([keras.Input((8,)), bn := L.BatchNormalization(), L.Dense(4)])
+    x, y = problem(rng, 1024, np.float32([9, -9, 0, 0, 0, 0, 0, 0]) / (1 if stale else 3))
+    # A BN that was frozen in training, and is no longer, looks just like a stale one.
+    bn.trainable = stale
+    model.compile(keras.optimizers.Adam(0.1), keras.losses.SparseCategoricalCrossentropy(True))
+    model.fit(x, y, epochs=3, verbose=0)
+    bn.trainable = True
+    report = inspect(model, data=x, labels=y)
+    stored, fresh = report.effect.scores.stored, report.effect.scores.recalibrated
+    assert report.effect.change > report.effect.limit
+    assert stored.value == pytest.approx((np.argmax(model(x), 1) == y).mean())
+    assert (report.ok, "keras_bn.recalibrate" in str(report)) == (not stale, stale)
+    assert (
+        json.loads(json.dumps(report.to_dict()))["effect"]["scores"]["stored"]["name"] == "accuracy"
+    )
+    recalibrate(model, x, verbose=0)
+    assert fresh.value == pytest.approx((np.argmax(model(x), 1) == y).mean())
+    assert fresh.beats(stored) == stale
+
+
+def test_targets_give_an_rms_error_and_sorted_batches_no_false_alarm(model, rng):
+    x = np.sort(rng.normal(5, 3, (6000, 4)), 0).astype("float32")
+    targets = np.asarray(model(x))
+    report = inspect(model, data=x, labels=targets)
+    assert (report.ok, report.effect.scores.stored.name) == (True, "RMS error")
+    assert report.effect.scores.stored.value < 1e-4 < report.effect.scores.recalibrated.value
+    recalibrate(model, x, verbose=0)
+    assert inspect(model, data=(part for part in np.split(x, 100))).ok
+
+
+def test_a_frozen_model_gets_figures_and_no_advice(model, rng):
+    model.trainable = False
+    report = inspect(model, data=rng.normal(5, 3, (500, 4)))
+    assert (report.ok, report.effect, report.batch_norms[0].drift.learns) == (True, None, False)
+    assert "recalibrate" not in str(report)
+
+
+def test_batches_of_several_shapes_all_count(rng):
+    model = chain((None, 2), bn := BatchNorm())
+    batches = [rng.normal(length, 1, (20, length, 2)) for length in (2, 9)]
+    recalibrate(model, iter(batches), verbose=0)
+    report = inspect(model, data=iter(batches))
+    assert report.effect.rows == 40
+    assert report.batch_norms[0].drift.mean_shift < 1e-4 < float(bn.moving_mean[0]) - 7

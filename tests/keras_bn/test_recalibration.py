@@ -4,8 +4,9 @@ import pytest
 from keras import layers as L
 
 from keras_bn import BatchNorm, InputError, Recalibrate, recalibrate
+from keras_bn.graph import batch_norms
 from keras_bn.statistics import population
-from tests.support import both_layers, chain, graph, numpy, randomised
+from tests.support import both_layers, chain, graph, numpy, randomised, tensorflow_only
 
 
 @pytest.fixture
@@ -169,12 +170,159 @@ def test_bad_data(data, message):
         recalibrate(stacked(), data, verbose=0)
 
 
-@pytest.mark.parametrize("every_epoch", [False, True])
-def test_callback(every_epoch, x):
-    model, y = stacked(), x[:, :3]
+def test_files_and_generators(x, tmp_path):
+    np.savetxt(tmp_path / "x.csv", np.c_[x, x[:, 0]], delimiter=",", header="a,b,c,d,y")
+    for data, labels in [(tmp_path / "x.csv", "y"), ((part for part in np.split(x, 5)), None)]:
+        recalibrate(model := stacked(), data, labels=labels, verbose=0)
+        assert_chain(model.layers, x)
+
+
+class Wrapper(keras.Model):
+    """Calls `base` at inference, and its own BN as it is told."""
+
+    def __init__(self, base):
+        super().__init__()
+        self.base, self.head = base, BatchNorm()
+
+    def call(self, x, training=False):
+        return self.head(self.base(x, training=False), training=training)
+
+
+class AlwaysFrozen(L.BatchNormalization):
+    def call(self, x, training=None):
+        return super().call(x, training=False)
+
+
+def called_both_ways(base):
+    return graph((4,), lambda x: BatchNorm()(base(x) + base(x * 2, training=False)))
+
+
+def frozen(base):
+    base.trainable = False
+    return base
+
+
+AT_INFERENCE = {
+    "frozen": lambda base: chain((4,), frozen(base), BatchNorm()),
+    "training=False": lambda base: graph((4,), lambda x: BatchNorm()(base(x, training=False))),
+    "nested": lambda base: chain((4,), graph((4,), lambda x: base(x, training=False)), BatchNorm()),
+    "subclassed": Wrapper,
+    "custom block": lambda base: chain((4,), Wrapper(base)),
+    "both ways": called_both_ways,
+    "its own choice": lambda _: chain((4,), AlwaysFrozen(), BatchNorm()),
+}
+
+
+@both_layers
+@pytest.mark.parametrize("way", AT_INFERENCE)
+def test_a_bn_that_runs_at_inference_in_training_is_left_alone(bn, way, x):
+    model = AT_INFERENCE[way](stacked(bn))
+    model(x)
+    *kept, head = batch_norms(model).values()
+    before = [layer.get_weights() for layer in kept]
+    recalibrate(model, x, verbose=0)
+    np.testing.assert_equal([layer.get_weights() for layer in kept], before)
+    np.testing.assert_allclose(numpy(model(x)).mean(0), numpy(head.beta), atol=1e-4)
+
+
+def test_fit_gives_no_training_flag_to_a_call_that_names_none(x):
+    class Plain(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.bn = BatchNorm()
+
+        def call(self, x):
+            return self.bn(x)
+
+    model = Plain()
     model.compile("sgd", "mse")
+    model.fit(x, x, verbose=0)
+    assert not numpy(model.bn.moving_mean).any(), "Keras has changed"
+    with pytest.warns(UserWarning, match="nothing to recalibrate"):
+        recalibrate(model, x, verbose=0)
+    assert not numpy(model.bn.moving_mean).any()
+
+
+@tensorflow_only
+def test_a_tf_function_neither_hides_bns_nor_keeps_the_trial(x):
+    import tensorflow as tf
+
+    class Traced(Wrapper):
+        @tf.function
+        def call(self, x, training=False):
+            return super().call(x, training=training)
+
+    model = Traced(stacked())
+    model(x)
+    recalibrate(model, x, verbose=0)
+    assert_population(model.head, model.base(x))
+    before = numpy(model.head.moving_mean)
+    model(x[:2], training=True)
+    assert (numpy(model.head.moving_mean) != before).any()
+    assert not tf.config.functions_run_eagerly()
+
+
+def test_the_trial_of_training_changes_no_other_state(x):
+    model = chain((4,), L.SpectralNormalization(L.Dense(3)), L.Dropout(0.5), bn := BatchNorm())
+    others = [v for v in model.variables if not any(v is own for own in bn.variables)]
+    before = list(map(numpy, others))
+    recalibrate(model, x, verbose=0)
+    np.testing.assert_equal(list(map(numpy, others)), before)
+
+
+def fit(model, data, callbacks, **options):
+    model.compile("sgd", "mse")
+    return model.fit(*data, callbacks=callbacks, verbose=0, **options).history
+
+
+@pytest.mark.parametrize("every_epoch", [False, True, "estimate"])
+def test_validation_sees_fresh_statistics(every_epoch, x):
+    model, pairs = stacked(), (x, x[:, :3])
     callback = Recalibrate(x, every_epoch=every_epoch, verbose=0)
-    history = model.fit(x, y, epochs=2, validation_data=(x, y), callbacks=[callback], verbose=0)
+    history = fit(model, pairs, [callback], epochs=2, validation_data=pairs)
     assert_chain(model.layers, x)
-    final = pytest.approx(model.evaluate(x, y, verbose=0), rel=1e-5)
-    assert (history.history["val_loss"][-1] == final) == every_epoch
+    final = pytest.approx(model.evaluate(*pairs, verbose=0), rel=1e-5)
+    assert (history["val_loss"][-1] == final) == bool(every_epoch)
+
+
+@pytest.mark.parametrize(
+    ("order", "name", "save_freq"),
+    [(1, "m.keras", "epoch"), (-1, "m.weights.h5", "epoch"), (1, "m.weights.h5", 2)],
+)
+def test_checkpoints_see_fresh_statistics_in_any_order(order, name, save_freq, x, tmp_path):
+    model, weights_only = stacked(L.BatchNormalization), name.endswith(".h5")
+    checkpoint = keras.callbacks.ModelCheckpoint(
+        tmp_path / name, save_weights_only=weights_only, save_freq=save_freq
+    )
+    # A generator does not say which batch is the last.
+    batches = ((part, part[:, :3]) for part in np.split(x, 5))
+    fit(model, [batches], [checkpoint, Recalibrate(x, verbose=0)][::order], shuffle=False)
+    assert "save" not in vars(model)
+    model.load_weights(tmp_path / name)
+    assert_chain(model.layers, x)
+
+
+def test_the_estimate_between_epochs_holds_on_sorted_data(rng):
+    class Check(keras.callbacks.Callback):
+        def on_epoch_end(self, epoch, logs=None):
+            assert_chain(self.model.layers, x, tolerance=0.1)
+            seen.append(epoch)
+
+    x, seen = np.sort(rng.normal(2, 3, (4000, 4)), 0).astype("float32"), []
+    fit(stacked(), (x[:8], x[:8, :3]), [Recalibrate(x, verbose=0), Check()])
+    assert seen == [0]
+
+
+def test_the_callback_checks_all_its_data_before_training(x):
+    model = stacked()
+    before, late_nan = model.get_weights(), np.r_[np.tile(x, (20, 1)), [[np.nan] * 4]]
+    for data, message in [(x[:, :3], "rows have"), (late_nan, "NaN"), (x[:1], "one value")]:
+        with pytest.raises(InputError, match=message):
+            fit(model, (x, x[:, :3]), [Recalibrate(data, verbose=0)])
+    np.testing.assert_equal(model.get_weights(), before)
+
+
+def test_the_callback_on_a_model_that_fit_builds(x):
+    model = Wrapper(L.Dense(3))
+    fit(model, (x, x[:, :3]), [Recalibrate(iter([x]), verbose=0)], epochs=2)
+    assert_population(model.head, model.base(x))
