@@ -4,7 +4,6 @@ import shutil
 import struct
 import tempfile
 import zipfile
-import zlib
 from pathlib import Path
 from typing import BinaryIO
 
@@ -17,7 +16,6 @@ from .sources import Indexed
 
 # Of an entry's header in a zip file, only the lengths of the name and extra field that follow it.
 _ZIP_HEADER = struct.Struct("<26xHH")
-_DAMAGE = (OSError, ValueError, KeyError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error)
 
 
 def open_numpy_file(path: Path, key: str, signature: Signature, label: str | None) -> Indexed:
@@ -37,7 +35,8 @@ def open_numpy_file(path: Path, key: str, signature: Signature, label: str | Non
         return open_arrays(np.load(path, mmap_mode="r"), signature, label)
     except InputError:
         raise
-    except _DAMAGE as error:
+    except Exception as error:
+        # Damage surfaces as an error of zipfile, zlib, mmap, or the parser of Python itself.
         raise InputError(
             f"{path} is not a whole .npy or .npz file of numbers or text ({error}). Save it with "
             "numpy.save; pickled objects are never loaded, since that can run code."

@@ -84,7 +84,8 @@ def test_the_fine_tuning_recipe_loses_no_accuracy(rng, tmp_path):
     shift = np.float32([4, -4, 0, 2, 0, 3, 0, -3])
     (x, y), (x_test, y_test) = problem(rng, 1024, shift), problem(rng, 1024, shift)
     inputs, base.trainable = keras.Input((8,), name="x"), False
-    features = L.BatchNormalization(momentum=0.8)(L.Dense(16)(base(inputs, training=False)))
+    own = L.Dense(2, "tanh")(L.BatchNormalization(momentum=0.8)(inputs))
+    features = L.Concatenate()([own, base(inputs, training=False)])
     model = keras.Model(inputs, L.Dense(4, "softmax")(features))
     train(model, x, y, epochs=5)
     base.trainable = True
@@ -94,8 +95,8 @@ def test_the_fine_tuning_recipe_loses_no_accuracy(rng, tmp_path):
 
     report = inspect(model, data=x)
     assert report.ok
-    assert [bn.drift.learns for bn in report.batch_norms] == [False, True]
-    assert report.batch_norms[0].drift.mean_shift > 0.5, "the shift is still shown"
+    assert [bn.drift.learns for bn in report.batch_norms] == [True, False]
+    assert report.batch_norms[1].drift.mean_shift > 0.5, "the shift is still shown"
     assert "trainable" not in str(report)
     recalibrate(model, x, verbose=0)
     np.testing.assert_equal(base.get_weights(), pretrained)

@@ -193,36 +193,55 @@ class AlwaysFrozen(L.BatchNormalization):
         return super().call(x, training=False)
 
 
-def called_both_ways(base):
-    return graph((4,), lambda x: BatchNorm()(base(x) + base(x * 2, training=False)))
-
-
 def frozen(base):
     base.trainable = False
     return base
 
 
+def at_inference(base):
+    return graph((4,), lambda x: base(x, training=False))
+
+
 AT_INFERENCE = {
-    "frozen": lambda base: chain((4,), frozen(base), BatchNorm()),
-    "training=False": lambda base: graph((4,), lambda x: BatchNorm()(base(x, training=False))),
-    "nested": lambda base: chain((4,), graph((4,), lambda x: base(x, training=False)), BatchNorm()),
-    "subclassed": Wrapper,
-    "custom block": lambda base: chain((4,), Wrapper(base)),
-    "both ways": called_both_ways,
-    "its own choice": lambda _: chain((4,), AlwaysFrozen(), BatchNorm()),
+    "frozen": frozen,
+    "training=False": at_inference,
+    "nested": lambda base: chain((4,), at_inference(base)),
+    "both ways": lambda base: graph((4,), lambda x: base(x) + base(x * 2, training=False)),
+    "its own choice": lambda _: AlwaysFrozen(),
 }
 
 
-@both_layers
 @pytest.mark.parametrize("way", AT_INFERENCE)
-def test_a_bn_that_runs_at_inference_in_training_is_left_alone(bn, way, x):
-    model = AT_INFERENCE[way](stacked(bn))
-    model(x)
-    *kept, head = batch_norms(model).values()
-    before = [layer.get_weights() for layer in kept]
+def test_a_bn_that_runs_at_inference_in_training_is_left_alone(way, x):
+    base = AT_INFERENCE[way](chain((4,), BatchNorm(), L.BatchNormalization()))
+    model = chain((4,), first := BatchNorm(), base)
+    before = base.get_weights()
     recalibrate(model, x, verbose=0)
-    np.testing.assert_equal([layer.get_weights() for layer in kept], before)
-    np.testing.assert_allclose(numpy(model(x)).mean(0), numpy(head.beta), atol=1e-4)
+    np.testing.assert_equal(base.get_weights(), before)
+    assert_population(first, x)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        Wrapper,
+        lambda base: chain((4,), Wrapper(base)),
+        # Keras 3.16 lets the base's training=False leak into the layers after it.
+        lambda base: graph((4,), lambda x: BatchNorm()(base(BatchNorm()(x), training=False))),
+    ],
+)
+def test_just_those_bns_change_that_training_changes(make, x):
+    def changed_by(action):
+        before = [numpy(bn.moving_mean) for bn in layers]
+        action()
+        return [(numpy(bn.moving_mean) != old).any() for bn, old in zip(layers, before, strict=True)]
+
+    model = make(stacked())
+    model(x)
+    layers = batch_norms(model).values()
+    trained = changed_by(lambda: model(x + 1, training=True))
+    assert changed_by(lambda: recalibrate(model, x, verbose=0)) == trained
+    assert set(trained) == {True, False}
 
 
 def test_fit_gives_no_training_flag_to_a_call_that_names_none(x):
@@ -271,7 +290,7 @@ def test_the_trial_of_training_changes_no_other_state(x):
 
 
 def fit(model, data, callbacks, **options):
-    model.compile("sgd", "mse")
+    model.compile("sgd", "mse", jit_compile=False)
     return model.fit(*data, callbacks=callbacks, verbose=0, **options).history
 
 
