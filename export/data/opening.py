@@ -8,7 +8,7 @@ import numpy as np
 from keras_bn import InputError
 from keras_bn.data import Data, Nest, PixelRange, Rows
 
-from ..model import Arrays, Inputs, InputShape, declares_inputs, inputs_of
+from ..model import Inputs, InputShape, declares_inputs, inputs_of
 
 MAX_BYTES = 2**28
 # The rows in which an axis may show that its size varies.
@@ -75,15 +75,3 @@ def many(data: Data, rows: int, at_least: int, purpose: str) -> list[Rows]:
             "and better a thousand."
         )
     return parts
-
-
-def load(model: keras.Model, data: Nest, rows: int) -> tuple[Inputs, Arrays | None]:
-    opened = open_data(model, data)
-    return inputs_for(model, opened), opened and opened.sample(rows)[0].arrays
-
-
-def load_many(
-    model: keras.Model, data: Nest, rows: int, at_least: int, purpose: str
-) -> tuple[Inputs, Arrays]:
-    opened = Data(model, data)
-    return inputs_for(model, opened), many(opened, rows, at_least, purpose)[0].arrays

@@ -69,6 +69,8 @@ def compare(
     notes = [statistics.scale_advice(data) if data.pixel_range else None]
     if effect and effect.advised and (finding := statistics.unfamiliar_scale(data, parts[:4])):
         notes.append(f"{finding} First make sure that it is preprocessed as in training.")
+    if effect and not effect.scores and parts[0].labels:
+        notes.append("The labels do not fit the model's outputs, and were not used.")
     if fixed:
         notes.append(
             f"{len(fixed)} BN(s) use their stored statistics in training too, so the model has "

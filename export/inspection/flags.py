@@ -36,7 +36,7 @@ class Flag:
 
 def flags_of(model: keras.Model, layers: dict[str, keras.Layer]) -> dict[str, tuple[Flag, ...]]:
     """The flags of each of the model's BNs `layers`, by path."""
-    nodes = read(model) if has_graph(model) else []
+    nodes = list(read(model)) if has_graph(model) else []
     biases = {id(node.operation): path for node in nodes if (path := _cancelled_bias(node))}
     return {path: _flags(path, layer, biases.get(id(layer))) for path, layer in layers.items()}
 

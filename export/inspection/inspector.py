@@ -15,7 +15,7 @@ from keras_bn.graph import batch_norms, has_graph, read
 from keras_bn.text import printable, table
 
 from ..data import inputs_for, open_data
-from ..model import InputShape, Source, open_model
+from ..model import InputShape, Source, on_the_cpu, open_model
 from ..progress import Progress, silent
 from ..report import FORMAT_VERSION
 from .drift import Comparison, Drift, compare
@@ -82,6 +82,7 @@ class InspectReport:
         return "\n\n".join(str(part) for part in parts if part)
 
 
+@on_the_cpu()
 def inspect(
     model: Source,
     *,

@@ -1,7 +1,5 @@
 """Arrays, tensors and DataFrames in memory."""
 
-from collections.abc import Iterable, Iterator
-
 import numpy as np
 from keras import tree
 
@@ -17,9 +15,8 @@ def open_arrays(data: Nest, signature: Signature, label: str | None = None) -> I
     inputs, labels = split(data, signature, label)
     leaves = [indexable(leaf) for leaf in tree.flatten(inputs)]
 
-    def read(parts: Iterable[np.ndarray]) -> Iterator[Nest]:
-        for rows in parts:
-            yield tree.pack_sequence_as(inputs, [take(leaf, rows) for leaf in leaves])
+    def read(rows: np.ndarray) -> Nest:
+        return tree.pack_sequence_as(inputs, [take(leaf, rows) for leaf in leaves])
 
     return Indexed(common_length(leaves), read, labels)
 

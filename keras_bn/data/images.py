@@ -1,7 +1,6 @@
 """Folders of images, read as `keras.utils.image_dataset_from_directory` reads them."""
 
 import os
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -47,10 +46,9 @@ def open_images(folder: Path, signature: Signature, pixel_range: PixelRange) -> 
     form, (low, high) = _Form.of(signature), pixel_range
     paths, labels = _index(folder)
 
-    def read(parts: Iterable[np.ndarray]) -> Iterator[Nest]:
-        for rows in parts:
-            pixels = np.stack([_image(paths[row], form) for row in rows])
-            yield signature.pack([pixels * np.float32((high - low) / 255) + np.float32(low)])
+    def read(rows: np.ndarray) -> Nest:
+        pixels = np.stack([_image(paths[row], form) for row in rows])
+        return signature.pack([pixels * np.float32((high - low) / 255) + np.float32(low)])
 
     return Indexed(len(paths), read, labels)
 

@@ -84,9 +84,9 @@ class Data:
             found = by_shape(self.stream(rows))
         else:
             found = draw(self._search(self._source, rows), rows)
-        if max(map(len, found)) < batch:
+        if max(map(len, found), default=0) < batch:
             raise InputError(
-                f"The data has fewer than {batch} rows. Pass at least one whole batch."
+                f"The data has fewer than {batch} row(s). Pass at least one whole batch."
             )
         return found
 
@@ -172,11 +172,9 @@ class Data:
         raise InputError("The data is empty.")
 
     def _rows(self, source: Indexed, chosen: range | np.ndarray, size: int) -> Iterator[Rows]:
-        def parts() -> Iterator[np.ndarray]:
-            return (np.asarray(chosen[at : at + size]) for at in range(0, len(chosen), size))
-
-        for rows, inputs in zip(parts(), source.read(parts()), strict=True):
-            yield Rows(self._fit(inputs), [take(labels, rows) for labels in self._labels])
+        for start in range(0, len(chosen), size):
+            rows = np.asarray(chosen[start : start + size])
+            yield Rows(self._fit(source.read(rows)), [take(each, rows) for each in self._labels])
 
     def _batches(self, source: Stream, *, whole: bool) -> Iterator[Rows]:
         return filter(len, map(self._batch, source.read(whole)))

@@ -65,7 +65,8 @@ def draw(parts: Iterable[Rows], wanted: int) -> list[Rows]:
         if count > 2 * wanted:
             count, highest = wanted, _last_winner(held, wanted)
             held = _at_most(highest, held)
-    return by_shape(part for _, part in _at_most(_last_winner(held, wanted), held))
+    winners = _at_most(_last_winner(held, wanted), held) if held else []
+    return by_shape(part for _, part in winners)
 
 
 def _last_winner(held: list[tuple[np.ndarray, Rows]], wanted: int) -> float:

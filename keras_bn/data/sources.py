@@ -1,6 +1,6 @@
 """What a reader returns: rows that can be read by number, or batches that come one by one."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -14,13 +14,13 @@ PixelRange: TypeAlias = tuple[float, float]
 
 @dataclass(frozen=True)
 class Indexed:
-    """`read` takes arrays of ascending row numbers, and yields the model's inputs for each.
+    """`read` takes ascending row numbers, and returns the model's inputs for them.
 
     `labels` are those of all `count` rows, if the source has its own.
     """
 
     count: int
-    read: Callable[[Iterable[np.ndarray]], Iterator[Nest]]
+    read: Callable[[np.ndarray], Nest]
     labels: Nest = None
 
 

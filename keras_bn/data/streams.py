@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Sized
 
 import keras
@@ -84,7 +85,7 @@ class _Replay:
         for batch in itertools.islice(self.generator, 1):
             # A generator may fill the same buffer again.
             self.held.append(tree.map_structure(copy.copy, batch))
-            size = sum(4 * np.prod(getattr(x, "shape", ())) for x in tree.flatten(batch))
+            size = sum(4 * math.prod(getattr(x, "shape", ())) for x in tree.flatten(batch))
             self.size += max(size, SMALLEST_BATCH)
             return True
         return False

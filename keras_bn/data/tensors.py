@@ -4,6 +4,7 @@ import sys
 from typing import Any, TypeAlias
 
 import numpy as np
+from keras import tree
 
 from ..errors import InputError
 from .sources import Nest
@@ -22,6 +23,7 @@ def is_text(array: np.ndarray) -> bool:
 
 def to_array(values: ArrayLike) -> np.ndarray:
     """Numbers in a numeric dtype, and text as objects."""
+    # Attributes tell the kinds apart, so that no library is imported only to ask.
     if hasattr(values, "row_splits"):
         raise InputError("The data is ragged. Pad it, as with dataset.padded_batch.")
     if hasattr(values, "dense_shape"):
@@ -75,6 +77,7 @@ def indexable(values: ArrayLike) -> ArrayLike:
         )
     if hasattr(values, "tocsr"):
         return values.tocsr()
+    # pandas, NumPy and h5py.
     if any(hasattr(values, name) for name in ("iloc", "flags", "chunks")):
         return values
     return to_array(values)
@@ -86,15 +89,12 @@ def take(values: ArrayLike, rows: np.ndarray) -> np.ndarray:
 
 def with_arrays(data: Nest) -> Nest:
     """`data`, with its plain lists of numbers or text as arrays."""
-    if isinstance(data, dict):
-        return {key: with_arrays(value) for key, value in data.items()}
-    if not isinstance(data, list | tuple):
-        return data
-    if isinstance(data, tuple) or _holds_arrays(data):
-        items = [with_arrays(item) for item in data]
-        return tuple(items) if isinstance(data, tuple) else items
+
+    def as_array(node: Nest) -> np.ndarray | None:
+        return np.asarray(node) if isinstance(node, list) and not _holds_arrays(node) else None
+
     try:
-        return np.asarray(data)
+        return tree.traverse(as_array, data)
     except ValueError as error:
         raise InputError("The data's lists differ in length. Pad them.") from error
 
@@ -102,4 +102,4 @@ def with_arrays(data: Nest) -> Nest:
 def _holds_arrays(data: Nest) -> bool:
     if isinstance(data, list | tuple):
         return any(map(_holds_arrays, data[:1]))
-    return isinstance(data, dict) or np.ndim(data) > 0
+    return isinstance(data, dict) or len(getattr(data, "shape", ())) > 0

@@ -1,7 +1,6 @@
 """`Recalibrate`: `recalibrate` as a callback of `fit`."""
 
 import contextlib
-import functools
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -56,10 +55,8 @@ class Recalibrate(keras.callbacks.Callback):
             )
         self.batch_size, self.exact = batch_size, exact
         self.every_epoch, self.verbose = every_epoch, verbose
-        # Once for each model: a generator gives its batches only once.
-        self._open = functools.lru_cache(1)(
-            lambda model: Data(model, data, labels=labels, pixel_range=pixel_range)
-        )
+        self.data, self.labels, self.pixel_range = data, labels, pixel_range
+        self._opened: Data | None = None
         self._layers: dict[str, keras.Layer] | None = None
         self._sample: list[Rows] = []
         self._stale = False
@@ -68,7 +65,7 @@ class Recalibrate(keras.callbacks.Callback):
     def on_train_begin(self, logs: Logs = None) -> None:
         self._layers = None
         # Even an unbuilt model need not train to learn that the data is missing or endless.
-        next(self._open(self.model).stream())
+        next(self._open().stream())
         if self.model.built:
             self._prepare()
 
@@ -97,10 +94,18 @@ class Recalibrate(keras.callbacks.Callback):
         self._hooks.close()
         self._recalibrate()
 
+    def _open(self) -> Data:
+        # Once for each model: a generator gives its batches only once.
+        if self._opened is None or self._opened.model is not self.model:
+            self._opened = Data(
+                self.model, self.data, labels=self.labels, pixel_range=self.pixel_range
+            )
+        return self._opened
+
     def _prepare(self) -> dict[str, keras.Layer]:
         """Find the BNs, and run all the data through once, so that bad data fails now."""
         if self._layers is None:
-            data = self._open(self.model)
+            data = self._open()
             self._layers = to_recalibrate(data)
             measure_all(data, self._layers, batch_size=self.batch_size, exact=False, verbose=0)
             if self._layers and self.every_epoch == "estimate":
@@ -119,13 +124,13 @@ class Recalibrate(keras.callbacks.Callback):
             return
         self._stale = False
         if self.every_epoch == "estimate":
-            layers, data = self._prepare(), self._open(self.model)
-            store(layers, measure(data, layers, lambda: self._sample, method="estimate"))
+            layers = self._prepare()
+            store(layers, measure(self._open(), layers, lambda: self._sample, method="estimate"))
         else:
             self._recalibrate()
 
     def _recalibrate(self) -> None:
-        layers, data = self._prepare(), self._open(self.model)
+        layers, data = self._prepare(), self._open()
         found = measure_all(
             data, layers, batch_size=self.batch_size, exact=self.exact, verbose=self.verbose
         )

@@ -145,8 +145,10 @@ class _Passes:
         return own_call(x, *args, **kwargs)
 
     def one_pass(self, *, assigning: bool) -> None:
+        calls = self.calls()
         self.assigning = assigning
-        self.run_pass(set(self.layers), self.nodes, set())
+        if keys := {key for keys in calls.values() for key in keys}:
+            self.run_pass(keys, self.needed(calls, keys), set())
 
     def exact(self) -> None:
         calls = self.calls()
@@ -166,7 +168,9 @@ class _Passes:
                 self.settle(pending)
                 return
             pending -= ready
-            self.run_pass(ready, *self.schedule(calls, above, ready, pending))
+            nodes = self.needed(calls, ready)
+            # No later pass can change the outputs of a node with no pending BN above it.
+            self.run_pass(ready, nodes, {node for node in nodes if pending and not above[node]})
 
     def calls(self) -> dict[Node, list[int]]:
         """The BNs that each node calls, in order: inside a custom layer only a run can tell."""
@@ -181,21 +185,14 @@ class _Passes:
         self.trace = None
         return calls
 
-    def schedule(
-        self,
-        calls: dict[Node, list[int]],
-        above: dict[Node | None, set[int]],
-        ready: set[int],
-        pending: set[int],
-    ) -> tuple[list[Node], set[Node]]:
-        """The nodes that this pass runs, and those whose outputs no later pass can change."""
+    def needed(self, calls: dict[Node, list[int]], keys: set[int]) -> list[Node]:
+        """The nodes that have to run for the BNs `keys` to be called."""
         needed: set[Node] = set()
         for node in reversed(self.nodes):
             feeds = any(user in needed for value in node.outputs for user in value.uses)
-            if node not in self.done and (feeds or ready.intersection(calls[node])):
+            if node not in self.done and (feeds or keys.intersection(calls[node])):
                 needed.add(node)
-        final = {node for node in needed if not above[node]}
-        return [node for node in self.nodes if node in needed], final if pending else set()
+        return [node for node in self.nodes if node in needed]
 
     def settle(self, keys: set[int]) -> None:
         """A shared BN feeds itself: repeat until its statistics stand still."""
@@ -243,7 +240,7 @@ class _Passes:
     def store(self) -> None:
         measured, self.active = self.active, {}
         if not any(running.count for running in measured.values()):
-            raise InputError("All of the data is masked. Pass rows that are not padding.")
+            raise InputError("The data is empty, or all of it is masked.")
         for key, running in measured.items():
             path, layer = self.layers[key]
             if running.count == 0:

@@ -234,7 +234,9 @@ def test_just_those_bns_change_that_training_changes(make, x):
     def changed_by(action):
         before = [numpy(bn.moving_mean) for bn in layers]
         action()
-        return [(numpy(bn.moving_mean) != old).any() for bn, old in zip(layers, before, strict=True)]
+        return [
+            (numpy(bn.moving_mean) != old).any() for bn, old in zip(layers, before, strict=True)
+        ]
 
     model = make(stacked())
     model(x)

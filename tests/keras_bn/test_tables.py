@@ -7,7 +7,7 @@ import pytest
 from keras import layers as L
 
 from keras_bn import InputError
-from keras_bn.data import Data, csv_files
+from keras_bn.data import Data
 from tests.support import tensorflow_only
 
 CLEAN = "a,b,c,y\n31.5,7,1200.25,cat\n40,12,-3.75,dog\n"
@@ -39,6 +39,7 @@ def read(tmp_path):
     "content",
     [
         CLEAN,
+        CLEAN.replace("cat", "çat;猫").replace("dog", "ðog"),
         "\ufeff" + CLEAN.replace(",", ";").replace("\n", "\r\n"),
         CLEAN.replace(",", ";").replace(".", ","),
         CLEAN.replace(",", "\t").replace("\n", "\r"),
@@ -55,7 +56,12 @@ def test_csv_as_people_save_it(content, read):
 
 def test_csv_without_a_header(read):
     body = "31.5,7,1200.25\n40,12,-3.75\n"
-    for content in (body, body.replace(",", ";").replace(".", ","), "0,1,2\n" + body):
+    for content in (
+        body,
+        "\ufeff" + body,
+        body.replace(",", ";").replace(".", ","),
+        "0,1,2\n" + body,
+    ):
         assert read(vector(), content) == [VALUES]
     assert read(vector(), CLEAN.partition("\n")[2], "3") == [VALUES, [0, 1]]
     assert read(vector(1), "0\n2.5\n") == [[[0], [2.5]]]
@@ -81,19 +87,19 @@ def test_columns_go_by_name_and_text_stays_text(read):
         ("a,b,y\n1,2,3\n", "y", "has 2: its columns are 'a', 'b'. Add the missing 1"),
         (CLEAN, "label", "no column 'label'"),
         ("a,y,c,y\n1,2,3,4\n", "y", "2 columns named 'y'"),
-        ("Results\n\n" + CLEAN, "y", "Row 1 .* has 1 field.*Remove any title"),
-        ("Results;\n\n" + CLEAN.replace(",", ";"), "y", "Row 1 .* has 2 field"),
-        ("Results,,,\n" + CLEAN, "y", "Row 1 .* column 2 no name.*remove any title"),
-        (CLEAN.replace("y\n", "y\nkg,m,s,-\n"), "y", "Row 2 .* 'kg' in column 'a'"),
-        (CLEAN + "1,2", "y", "Row 4 .* has 2 field"),
-        (CLEAN + "1,2,3,cat\n" * 60 + "1,2,3,4,cat\n", "y", "line 64, saw 5"),
-        (CLEAN + '1,2,3,"cat\n', "y", "close every quote"),
-        (CLEAN + "1,2,3,\n", "y", "Row 4 .* write a label"),
+        ("Results\n\n" + CLEAN, "y", "Line 1 .* has 1 field.*Remove any title"),
+        ("Results;\n\n" + CLEAN.replace(",", ";"), "y", "Line 1 .* has 2 field"),
+        ("Results,,,\n" + CLEAN, "y", "Line 1 .* column 2 no name.*remove any title"),
+        (CLEAN.replace("y\n", "y\nkg,m,s,-\n"), "y", "Line 2 .* 'kg' in column 'a'"),
+        (CLEAN + "1,2", "y", "Line 4 .* has 2 field"),
+        (CLEAN + "1,2,3,cat\n" * 60 + "1,2,3,4,cat\n", "y", "Line 64 .* has 5 field"),
+        (CLEAN + '1,2,3,"cat\n', "y", "Close every quote"),
+        (CLEAN + "1,2,3,\n", "y", "Line 4 .* write a label"),
         (CLEAN + "1,2,3,Cat\n", "y", r"3 classes, \['Cat', 'cat', 'dog'\]"),
         (CLEAN.replace("1200.25", '"1,200.25"'), "y", "'1,200.25' in column 'c'.*thousands"),
         ("a;b;c\n1;2;1,234\n", None, "'1,234' in column 'c'.*decimal point"),
         ("a;b;c\n0,5;2;1.234\n", None, "'1.234' in column 'c'.*decimal comma"),
-        ("#REF!,2,3\n4,5,6\n", None, "Row 1 .* '#REF!'"),
+        ("#REF!,2,3\n4,5,6\n", None, "Line 1 .* '#REF!'"),
         ("a,b,c\n", None, "no rows"),
         ("", None, "empty"),
         (CLEAN.encode("utf-16"), "y", "UTF-8"),
@@ -112,8 +118,7 @@ def test_named_inputs_that_a_table_cannot_fill(read):
         read(named(a="int32", b="int32"), CLEAN)
 
 
-def test_rows_and_labels_stay_paired_across_chunks(tmp_path, monkeypatch):
-    monkeypatch.setattr(csv_files, "_CHUNK_CELLS", 1)
+def test_rows_and_labels_stay_paired_in_a_long_file(tmp_path):
     (tmp_path / "t.csv").write_text("x,y\n" + "".join(f"{n},{-n}\n\n" for n in range(500)))
     data = Data(vector(1), tmp_path / "t.csv", labels="y")
     (rows,) = data.sample(6)
