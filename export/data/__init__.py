@@ -2,9 +2,9 @@
 
 from keras_bn.data import Data, PixelRange, Rows, by_shape
 
-from .cutting import batches, cut, predict
-from .opening import inputs_for, load, load_many, many, open_data
-from .scale import require_familiar_scale, require_trained_scale, scale_advice
+from .cutting import batches, cut
+from .opening import inputs_for, many, open_data
+from .scale import require_trained_scale, scale_advice
 
 __all__ = [
     "Data",
@@ -14,12 +14,8 @@ __all__ = [
     "by_shape",
     "cut",
     "inputs_for",
-    "load",
-    "load_many",
     "many",
     "open_data",
-    "predict",
-    "require_familiar_scale",
     "require_trained_scale",
     "scale_advice",
 ]

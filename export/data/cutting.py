@@ -1,14 +1,13 @@
-"""Cut rows into batches, and join the answers to them."""
+"""Cut rows into batches that suit a model."""
 
 import itertools
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
 
 import numpy as np
 
 from keras_bn.data import Rows
 
-from ..model import Arrays, Inputs, to_array
+from ..model import Arrays, Inputs
 
 _BATCH_BYTES, _BATCH_ROWS = 2**22, 64
 
@@ -30,8 +29,3 @@ def cut(inputs: Inputs, rows: Rows, first: Iterable[int] = ()) -> list[Rows]:
 def batches(inputs: Inputs, rows: Arrays, first: Iterable[int] = ()) -> list[Arrays]:
     """As `cut`, for arrays without labels."""
     return [batch.arrays for batch in cut(inputs, Rows(rows), first)]
-
-
-def predict(run: Callable[[Arrays], list[Any]], parts: list[Arrays]) -> Arrays:
-    results = [[np.atleast_1d(to_array(y)) for y in run(part)] for part in parts]
-    return [np.concatenate(output) for output in zip(*results, strict=True)]

@@ -3,11 +3,9 @@
 import keras
 
 from keras_bn import InputError, statistics
-from keras_bn.data import Data, Rows
+from keras_bn.data import Data
 
-from ..model import Arrays, Inputs
-
-_ROWS = 256
+_ROWS, _BYTES = 256, 2**25
 
 
 def scale_advice(model: keras.Model, data: Data | None) -> str | None:
@@ -17,18 +15,7 @@ def scale_advice(model: keras.Model, data: Data | None) -> str | None:
 def require_trained_scale(data: Data) -> None:
     """Raise `InputError` unless `data` is scaled about as the training data was."""
     statistics.require_pixel_range(data)
-    _require(data, data.sample(min(_ROWS, data.rows_in(2**25))))
-
-
-def require_familiar_scale(
-    model: keras.Model, source: Data | Inputs, rows: Arrays | None = None
-) -> None:
-    if isinstance(source, Data):
-        return require_trained_scale(source)
-    _require(Data(model, source.pack(rows)), [Rows(rows or [])])
-
-
-def _require(data: Data, parts: list[Rows]) -> None:
+    parts = data.sample(min(_ROWS, data.rows_in(_BYTES)))
     if finding := statistics.unfamiliar_scale(data, parts):
         fix = statistics.scale_advice(data) or (
             "Preprocess it as in training (0-1 or 0-255?), or run `keras-bn inspect --data` if it "

@@ -6,8 +6,9 @@ from unittest import mock
 import keras
 import numpy as np
 
-from keras_bn import population, recalibrate
-from keras_bn.graph.structure import batch_norms
+from keras_bn import recalibrate
+from keras_bn.graph import batch_norms
+from keras_bn.statistics import population
 from keras_bn_models import cnn, load_data, mlp, residual_network
 from tests.benchmarks.timing import header, row
 from tests.support import numpy
