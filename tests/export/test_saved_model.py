@@ -12,10 +12,10 @@ from tests.export.judge import assert_files_match
 from tests.support import assert_same_outputs, chain, sample
 
 
-@pytest.mark.parametrize(("room", "variables"), [(2**24, 0), (500_000, 1), (0, 3)])
+@pytest.mark.parametrize(("room", "variables"), [(2**24, 1), (100_000, 2), (0, 3)])
 def test_each_weight_is_held_once(room, variables, tmp_path, monkeypatch):
     monkeypatch.setattr(writer, "MAX_FROZEN_BYTES", room)
-    model = chain((5,), L.Embedding(2000, 128), L.Dense(500), dtype="int32")
+    model = chain((5,), L.Embedding(2000, 128), L.Conv1D(500, 1), dtype="int32")
     report = export(model, tmp_path)
     assert_files_match(model, tmp_path, sample(model))
     assert all(file.bytes < 1.1 * 4 * model.count_params() for file in report.files)

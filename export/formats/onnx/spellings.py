@@ -60,6 +60,7 @@ def _upsampling(layer: layers.UpSampling2D) -> dict[str, Any]:
 
 
 _SPELLINGS: dict[type, Callable[[Any], dict[str, Any]]] = {
+    layers.Dense: as_matrix_product,
     layers.EinsumDense: as_matrix_product,
     layers.LayerNormalization: _layer_normalization,
     layers.UpSampling2D: _upsampling,

@@ -10,6 +10,7 @@ from keras import tree
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from keras_bn import InputError
+from keras_bn.graph import walk
 
 from ...model import Inputs, Port
 from ..divisions import keep_divisions
@@ -19,6 +20,9 @@ from .fusable import fusable
 # TensorFlow computes with constants ahead of time and lays them out for its kernels. But it copies
 # them some twenty times to save, load and optimise a graph, and a variable not at all.
 MAX_FROZEN_BYTES = 2**24
+# oneDNN lays a constant matrix out for the first batch size that it meets, and again in every
+# call with another. For a matrix larger than this, that takes longer than the product.
+_MAX_MATRIX_BYTES = 2**14
 
 
 def _frozen(model: keras.Model) -> set[int]:
@@ -27,7 +31,11 @@ def _frozen(model: keras.Model) -> set[int]:
     def size(variable: keras.Variable) -> int:
         return int(variable.shape.num_elements() * tf.as_dtype(variable.dtype).size)
 
-    ranked = sorted(model.variables, key=size)
+    einsums = [layer for _, layer in walk(model) if isinstance(layer, keras.layers.EinsumDense)]
+    matrices = {id(v) for v in model.variables if v.ndim == 2}
+    matrices |= {id(v) for layer in einsums for v in layer.variables}
+    gaining = [v for v in model.variables if id(v) not in matrices or size(v) <= _MAX_MATRIX_BYTES]
+    ranked = sorted(gaining, key=size)
     totals = itertools.accumulate(map(size, ranked))
     return {id(v) for v, total in zip(ranked, totals, strict=True) if total <= MAX_FROZEN_BYTES}
 

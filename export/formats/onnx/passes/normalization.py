@@ -1,7 +1,7 @@
 """Per-channel arithmetic as a BatchNormalization node, or as the bias of the node before.
 
-onnxruntime runs BatchNormalization in its blocked layout and fuses the next activation into it. Mul and
-Add cost two layout changes and three passes over the tensor.
+onnxruntime runs BatchNormalization in its blocked layout and fuses the next activation into it.
+Mul and Add cost two layout changes and three passes over the tensor.
 """
 
 from typing import Any
