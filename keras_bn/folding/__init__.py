@@ -1,9 +1,9 @@
 """Move each BN along the graph until layers absorb it."""
 
-from .driver import Folding, fold, fold_graph, hidden_outcomes
+from ..graph import channel_axis
+from .driver import Folding, fold, fold_graph, hidden_outcomes, outcomes
 from .report import Block, FoldReport, FoldResult, Outcome
 from .rules.batch_norms import check_state, layer_state
-from .rules.step import channel_axis
 
 __all__ = [
     "Block",
@@ -17,4 +17,5 @@ __all__ = [
     "fold_graph",
     "hidden_outcomes",
     "layer_state",
+    "outcomes",
 ]

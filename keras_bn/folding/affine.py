@@ -53,7 +53,7 @@ class Affine:
     def vectors(self, axis: int, size: int | None) -> tuple[Array, Array]:
         """Scale and shift for each of the `size` channels on `axis`."""
         self.require_only([axis])
-        shape = (size or 1,)
+        shape = (size or self.scale.size,)
         return np.broadcast_to(self.scale.ravel(), shape), np.broadcast_to(
             self.shift.ravel(), shape
         )

@@ -6,20 +6,22 @@ from typing import Any
 
 import keras
 
-from ..graph.copying import duplicate
-from ..graph.ir import Graph, Node, descendants
-from ..graph.reading import cast_layer, read
+from ..graph.copying import Copier
+from ..graph.ir import Graph, Node, Obstacle, descendants
+from ..graph.reading import cast_layer
 from ..graph.rebuild import rebuild
 from ..graph.structure import (
     batch_norms,
-    building,
     call_parameters,
     has_graph,
     is_standard,
     require_built,
 )
+from ..graph.subclasses import read_whole
+from ..graph.tracing import Unreadable
 from ..layer import BN_TYPES
 from . import search
+from .branches import merge_branches
 from .lifting import lift
 from .reasons import REMEDIES, Reason
 from .report import Block, FoldReport, FoldResult, Outcome
@@ -29,24 +31,38 @@ from .rules.batch_norms import check_state
 _MASKED_MERGES = (keras.layers.Multiply, keras.layers.Maximum, keras.layers.Minimum)
 
 
-def fold(model: keras.Model) -> FoldResult:
+def fold(model: keras.Model, inputs: Any = None) -> FoldResult:
     """A copy of `model` for inference, without the BNs that other layers can absorb exactly.
 
-    `model` is not changed. A BN that stays is a result, not an error: the report says why.
+    Args:
+        model: A built model of any kind. It is not changed.
+        inputs: What a subclassed model will be called on: a `keras.Input`, or anything else
+            with a `shape` and a `dtype`, nested as the model takes them. By default they follow
+            from its first call. A model that declares its inputs ignores this.
+
+    Returns:
+        The new `model`, and a `report` on each BN. One that stays is a result, not an error.
+
+    Raises:
+        InputError: If `model` is not a built Keras model, or a BN's weights are not finite.
     """
-    return Folding(model).result()
+    return Folding(model, inputs).result()
+
+
+def outcomes(model: keras.Model, inputs: Any = None) -> tuple[Outcome, ...]:
+    """What `fold(model, inputs)` would report of each BN, sound or not, without a new model."""
+    return _folded_graph(model, inputs)[1]
 
 
 class Folding:
-    """A model with its BNs folded, whose graph can be rewritten further."""
+    """A model with its BNs folded, whose graph can be rewritten further. See `fold`."""
 
-    def __init__(self, model: keras.Model) -> None:
+    def __init__(self, model: keras.Model, inputs: Any = None) -> None:
         require_built(model)
         for path, layer in batch_norms(model).items():
             check_state(path, layer)
         self.source = model
-        self.graph = read(model) if has_graph(model) else None
-        self.outcomes = fold_graph(self.graph) if self.graph else ()
+        self.graph, self.outcomes = _folded_graph(model, inputs)
 
     def rewrite(self, rewrites: Iterable[Callable[[Graph], None]]) -> None:
         """Apply each of `rewrites` in turn. A failure names the one that caused it."""
@@ -63,31 +79,35 @@ class Folding:
     def result(self) -> FoldResult:
         """A new model from the graph as it stands."""
         if self.graph is None:
-            return _copy_whole(self.source)
-        folded, shared = rebuild(self.graph)
+            copier = Copier()
+            folded, shared = copier.model(self.source), copier.shared(self.source)
+        else:
+            folded, shared = rebuild(self.graph)
         return FoldResult(folded, FoldReport(self.outcomes, tuple(shared)))
 
 
-def hidden_outcomes(layer: Any, path: str, prefix: str) -> list[Outcome]:
-    """The BNs inside a layer or model whose `call` cannot be read."""
+def _folded_graph(model: keras.Model, inputs: Any) -> tuple[Graph | None, tuple[Outcome, ...]]:
+    """The graph is None for a subclassed model that has no BN or cannot be read."""
+    if not has_graph(model) and not batch_norms(model):
+        return None, ()
+    try:
+        graph = read_whole(model, inputs)
+    except Unreadable as unreadable:
+        return None, tuple(hidden_outcomes(model, model.name, "", unreadable.obstacle))
+    return graph, fold_graph(graph)
+
+
+def hidden_outcomes(
+    layer: Any, path: str, prefix: str, obstacle: Obstacle | None = None
+) -> list[Outcome]:
+    """The BNs inside a layer or model whose `call` was not read."""
     if not isinstance(layer, keras.Layer):
         return []
-    block = _block("both", Reason.OPAQUE, path)
+    block = _block("both", Reason(obstacle or Obstacle.OPAQUE), path)
     return [
         Outcome(path if bn is layer else prefix + name, False, blocks=(block,))
         for name, bn in batch_norms(layer).items()
     ]
-
-
-def _copy_whole(model: keras.Model) -> FoldResult:
-    with building(len(model.layers)):
-        copied = duplicate(
-            model, lambda copy: copy.build_from_config(model.get_build_config()), model.name
-        )
-    outcomes = tuple(hidden_outcomes(model, model.name, ""))
-    if copied:
-        return FoldResult(copied[0], FoldReport(outcomes))
-    return FoldResult(model, FoldReport(outcomes, (model.name,)))
 
 
 def _block(direction: str, reason: Reason, path: str) -> Block:
@@ -101,18 +121,19 @@ def fold_graph(graph: Graph) -> tuple[Outcome, ...]:
         lift(node)
     folder = _Folder(graph)
     before = None
-    while before != len(folder.moves):
-        before = len(folder.moves)
+    while before != (len(folder.moves), len(graph.calls)):
+        before = len(folder.moves), len(graph.calls)
         folder.sweep("backward", search.backward)
         folder.sweep("forward", lambda bn: search.forward([bn]))
         folder.sweep_shared()
-    outcomes: list[Outcome] = []
+        folder.merge_branches()
+    found: list[Outcome] = []
     for node in nodes:
         if node in folder.blocks:
-            outcomes.append(folder.outcome(node))
+            found.append(folder.outcome(node))
         else:
-            outcomes += hidden_outcomes(node.operation, node.path, f"{node.path}/")
-    return tuple(outcomes)
+            found += hidden_outcomes(node.operation, node.path, f"{node.path}/", node.obstacle)
+    return tuple(found)
 
 
 class _Folder:
@@ -130,6 +151,8 @@ class _Folder:
             self.blocks[bn]["both"] = _block("both", Reason.TRAINING_MODE, bn.path)
         elif len(bn.inputs) > 1 and (reader := _mask_reader(bn)):
             self.blocks[bn]["both"] = _block("both", Reason.MASK, reader.path)
+        elif bn.inputs[0].masked and not bn.operation.supports_masking:
+            self.blocks[bn]["both"] = _block("both", Reason.MASK, bn.path)
         return bool(self.blocks[bn])
 
     def open(self) -> list[Node]:
@@ -154,6 +177,10 @@ class _Folder:
             except search.Blocked:
                 continue
 
+    def merge_branches(self) -> None:
+        for node, host in merge_branches(self.graph).items():
+            self.moves[node] = "forward", [host]
+
     def commit(self, bns: list[Node], direction: str, plan: search.Plan) -> None:
         for node, edit in plan.items():
             node.edit = edit
@@ -169,7 +196,7 @@ class _Folder:
         if bn not in self.moves:
             return Outcome(bn.path, False, blocks=tuple(self.blocks[bn].values()))
         direction, targets = self.moves[bn]
-        # A BN that merged into another has gone wherever that one went.
+        # A layer that merged into another took its BNs along.
         into: dict[str, None] = {}
         stack = targets[::-1]
         while stack:

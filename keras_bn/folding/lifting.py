@@ -5,7 +5,7 @@ from typing import Any
 import keras
 from keras import layers, ops
 
-from ..graph.ir import Node, Slot
+from ..graph.ir import Node, Slot, channel_axis
 from ..graph.structure import is_standard
 
 
@@ -16,7 +16,10 @@ def lift(node: Node) -> None:
         return
     if len(node.inputs) != 1 or len(node.args) < 2 or not isinstance(node.args[0], Slot):
         return
-    if not keras.backend.is_float_dtype(node.inputs[0].dtype):
+    # A Dense layer would hand on a mask that the operation drops.
+    if node.inputs[0].masked or not keras.backend.is_float_dtype(node.inputs[0].dtype):
+        return
+    if node.inputs[0].shape[channel_axis(node)] is None:
         return
     if not all(hasattr(kernel, "shape") for kernel in node.args[1:]):
         return
@@ -36,7 +39,7 @@ def _layer(node: Node, kernel: tuple[int, ...], last: tuple[int, ...]) -> Any:
         return None
     rank = f"{len(kernel) - 2}D"
     config |= {"kernel_size": kernel[:-2], "use_bias": False}
-    channels = node.inputs[0].shape[1 if config["data_format"] == "channels_first" else -1] or 0
+    channels = node.inputs[0].shape[channel_axis(node)] or 0
     name, extra = {
         "Conv": (f"Conv{rank}", {"filters": kernel[-1], "groups": channels // kernel[-2]}),
         "DepthwiseConv": (f"DepthwiseConv{rank}", {"depth_multiplier": kernel[-1]}),

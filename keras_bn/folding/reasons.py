@@ -14,6 +14,8 @@ class Reason(enum.StrEnum):
     MODEL_OUTPUT = "model_output"
     NO_RULE = "no_rule"
     OPAQUE = "opaque"
+    BRANCH = "branch"
+    UNKNOWN_INPUTS = "unknown_inputs"
     TRAINING_MODE = "training_mode"
     MASK = "mask"
     QUANTIZED = "quantized"
@@ -33,8 +35,10 @@ REMEDIES = {
     Reason.MODEL_OUTPUT: "put the BN right after a Dense or Conv that has no activation",
     Reason.NO_RULE: "put the BN next to a standard Dense or Conv",
     Reason.OPAQUE: "build that part from standard layers with the Functional API",
-    Reason.TRAINING_MODE: "call that layer without training=True",
-    Reason.MASK: "pass the mask to the later layers that need it, not to the BN",
+    Reason.BRANCH: "let `call` take one path at inference, or give `fold` inputs of fixed sizes",
+    Reason.UNKNOWN_INPUTS: "give `fold` the shapes and dtypes, as inputs=keras.Input(...)",
+    Reason.TRAINING_MODE: "remove training=True from that call, and from those before it",
+    Reason.MASK: "pass the mask straight to the later layers that need it",
     Reason.QUANTIZED: "fold first and quantize afterwards",
     Reason.LORA: "merge the LoRA weights first, by saving and loading them without LoRA",
     Reason.OVERFLOW: "run that layer in float32, or scale the data to unit size",

@@ -1,9 +1,10 @@
 """A model as a flat list of calls: read it, edit it, rebuild it."""
 
 from ..layer import BN_TYPES
-from .copying import known_classes, to_numpy
-from .ir import Graph, Node, Value, descendants
+from .copying import to_numpy
+from .ir import Graph, Node, Value, channel_axis, descendants
 from .reading import read
+from .remaking import known_classes
 from .stand_ins import standing_in
 from .structure import (
     batch_norms,
@@ -26,6 +27,7 @@ __all__ = [
     "batch_norms",
     "building",
     "call_parameters",
+    "channel_axis",
     "descendants",
     "has_graph",
     "input_layers",

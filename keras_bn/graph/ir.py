@@ -1,5 +1,6 @@
 """The intermediate representation. A node is one call, so shared layers need no special case."""
 
+import enum
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ import keras
 import numpy as np
 from numpy.typing import NDArray
 
-Array = NDArray[np.float64]
+Array = NDArray[np.floating[Any]]
 Shape = tuple[int | None, ...]
 # The weights of one projection by name, in Keras's order: {"kernel": ..., "bias": ...}.
 Group = dict[str, Array]
@@ -17,12 +18,16 @@ Group = dict[str, Array]
 
 @dataclass(eq=False)
 class Value:
-    """A tensor. `uses` has one entry for each argument that it is passed as."""
+    """A tensor. `uses` has one entry for each argument that it is passed as.
+
+    `masked` is False only where no Keras mask can be attached to it.
+    """
 
     shape: Shape
     dtype: str
     producer: "Node | None" = None
     uses: list["Node"] = field(default_factory=list)
+    masked: bool = False
 
 
 @dataclass(frozen=True)
@@ -52,9 +57,25 @@ class LeaveTime:
     wrapper: keras.layers.TimeDistributed
 
 
+class SingleOp(keras.Layer):
+    """A layer of ours that only wraps an op of the backend. It makes and keeps no mask."""
+
+
+class Obstacle(enum.StrEnum):
+    """Why a custom `call` cannot be read as a graph."""
+
+    OPAQUE = "opaque"
+    BRANCH = "branch"
+    MASK = "mask"
+    UNKNOWN_INPUTS = "unknown_inputs"
+
+
 @dataclass(eq=False)
 class Node:
-    """One call of a layer or of a `keras.ops` operation. `order` is topological."""
+    """One call of a layer or of a `keras.ops` operation. `order` is topological.
+
+    `obstacle` is set on a custom layer that could not be replaced by the calls inside it.
+    """
 
     operation: Any
     path: str
@@ -64,6 +85,7 @@ class Node:
     inputs: list[Value]
     outputs: list[Value] = field(default_factory=list)
     edit: Edit | None = None
+    obstacle: Obstacle | None = None
 
     def arguments(self, tensors: Sequence[Any]) -> tuple[Any, dict[str, Any]]:
         """The call's arguments, with `tensors` in the place of its inputs."""
@@ -83,11 +105,21 @@ class Node:
         values.update(zip(self.outputs, results, strict=True))
 
 
+@dataclass(frozen=True)
+class Ends:
+    """A model's `keras.Input`s, the nesting of its outputs, and their names if they have any."""
+
+    inputs: Any
+    outputs: Any
+    output_names: list[str]
+
+
 @dataclass(eq=False)
 class Graph:
     """`sink` is a node without an operation; its inputs are the model's outputs."""
 
     model: keras.Model
+    ends: Ends
     inputs: list[Value]
     calls: dict[Node, None]  # an ordered set
     sink: Node
@@ -104,6 +136,14 @@ class Graph:
             user.inputs = [new if value is old else value for value in user.inputs]
         new.uses += old.uses
         del self.calls[node]
+
+    def prune(self) -> None:
+        """Remove the calls that no output depends on."""
+        for node in reversed(list(self.calls)):
+            if not any(value.uses for value in node.outputs):
+                for value in node.inputs:
+                    value.uses.remove(node)
+                del self.calls[node]
 
     def insert(self, layer: keras.Layer, user: Node, index: int) -> Node:
         """Put a call of `layer` on input number `index` of `user`."""
@@ -148,6 +188,11 @@ class Graph:
 
 class BrokenGraph(Exception):
     """An edit left the graph inconsistent. This is a fault of keras-bn, never of the model."""
+
+
+def channel_axis(node: Node) -> int:
+    """The axis that holds the channels of the node's tensors: 1 or -1."""
+    return 1 if getattr(node.operation, "data_format", None) == "channels_first" else -1
 
 
 def descendants(

@@ -7,17 +7,21 @@ import numpy as np
 from keras import tree
 
 from ..layer import BN_TYPES
-from .copying import duplicate, from_config, retype_batch_norm
+from .copying import Copier
 from .ir import Edit, EnterTime, Graph, LeaveTime, Node, Value
-from .reading import symbol
-from .structure import building, input_layers, new_inputs, output_names, output_structure
+from .remaking import edited, retyped
+from .structure import building, maker, new_inputs
 
 
 def rebuild(graph: Graph) -> tuple[keras.Model, list[str]]:
     """The new model, and the paths of layers whose weights could not be copied and are shared."""
     with building(len(graph.calls)):
         builder = _Builder(graph)
-        return builder.model(), builder.shared
+        return builder.model(), builder.copier.shared(graph.model)
+
+
+def _input(value: Value) -> keras.KerasTensor:
+    return keras.Input(batch_shape=value.shape, dtype=value.dtype)
 
 
 def _weights(edit: Edit | None) -> list[Any]:
@@ -27,26 +31,23 @@ def _weights(edit: Edit | None) -> list[Any]:
 class _Builder:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.inputs = new_inputs(graph.model)
+        self.inputs = new_inputs(graph.ends.inputs)
         self.tensors: dict[Value, Any] = dict(
             zip(graph.inputs, tree.flatten(self.inputs), strict=True)
         )
-        self.shared: list[str] = []
+        self.copier = Copier()
         self.copies: dict[int, list[tuple[Edit | None, Any]]] = {}
         # The calls made so far, as (layer, whether it fits a Sequential), for each open model.
         self.scopes: list[list[tuple[Any, bool]]] = [[]]
         self.entries: list[Node] = []
         # The name of the layer that made each tensor, by the tensor's id.
-        self.maker = {
-            id(x): layer.name
-            for x, layer in zip(self.tensors.values(), input_layers(graph.model), strict=True)
-        }
-        self.output_names = output_names(graph.model)
+        self.maker = {id(x): maker(x).name for x in self.tensors.values()}
+        self.output_names = graph.ends.output_names
         self.taken = {*self.maker.values(), *self.output_names}
         # An output keeps its name: on its own layer if that is still last, else on an Identity.
         self.owners = {
             name: value.producer
-            for name, value in zip(self.output_names, graph.sink.inputs, strict=True)
+            for name, value in zip(self.output_names, graph.sink.inputs, strict=False)
             if value.producer and value.producer.path == name
         }
 
@@ -56,17 +57,20 @@ class _Builder:
         source = self.graph.model
         outputs = self.named_outputs()
         layers = self.scopes[0]
-        if isinstance(source, keras.Sequential) and all(plain for _, plain in layers):
+        chain = all(plain for _, plain in layers) and not tree.is_nested(self.inputs)
+        if chain and isinstance(source, keras.Sequential):
             model = keras.Sequential(name=source.name)
             model.dtype_policy = source.dtype_policy
             for layer in (self.inputs, *(layer for layer, _ in layers)):
                 model.add(layer, rebuild=False)
             model.build(self.inputs.shape)
             return model
-        structure = tree.pack_sequence_as(output_structure(source), outputs)
+        structure = tree.pack_sequence_as(self.graph.ends.outputs, outputs)
         return keras.Model(self.inputs, structure, name=source.name)
 
     def named_outputs(self) -> list[Any]:
+        if not self.output_names:
+            return [self.tensors[value] for value in self.graph.sink.inputs]
         outputs, labels = [], {}
         for name, value in zip(self.output_names, self.graph.sink.inputs, strict=True):
             x = self.tensors[value]
@@ -93,7 +97,7 @@ class _Builder:
 
     def emit(self, node: Node) -> None:
         if isinstance(node.operation, EnterTime):
-            self.tensors[node.outputs[0]] = symbol(node.outputs[0])
+            self.tensors[node.outputs[0]] = _input(node.outputs[0])
             self.scopes.append([])
             self.entries.append(node)
             return
@@ -113,14 +117,18 @@ class _Builder:
     def close_time(self, node: Node, y: Any) -> tuple[Any, Any]:
         entry, body, wrapper = self.entries.pop(), self.scopes.pop(), node.operation.wrapper
         outer = self.tensors[entry.inputs[0]]
-        if not body and outer.dtype == y.dtype:
-            return None, outer
-        if len(body) == 1 and body[0][1] and not isinstance(wrapper.layer, keras.Model):
+        if not body:
+            # Even around nothing, the wrapper casts its input and may drop its mask.
+            if outer.dtype == y.dtype and entry.inputs[0].masked == node.outputs[0].masked:
+                return None, outer
+            inner = keras.layers.Identity(name=wrapper.layer.name, dtype=wrapper.dtype_policy)
+        elif len(body) == 1 and body[0][1] and not isinstance(wrapper.layer, keras.Model):
             inner = body[0][0]
         else:
             inner = keras.Model(self.tensors[entry.outputs[0]], y, name=wrapper.layer.name)
         name = self.name(node, wrapper.name)
         layer = keras.layers.TimeDistributed(inner, name=name, dtype=wrapper.dtype_policy)
+        layer.supports_masking = wrapper.supports_masking
         return layer, layer(outer)
 
     def call(self, node: Node, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
@@ -130,47 +138,36 @@ class _Builder:
             if _same(edit, node.edit):
                 return layer, layer(*args, **kwargs)
         name = self.name(node, source.name)
-        if not isinstance(source, keras.Layer):
-            layer = type(source).from_config(source.get_config() | {"name": name})
-            result = layer(*args, **kwargs)
-        elif type(source) in BN_TYPES:
-            layer = self.batch_norm(node, name)
-            result = layer(*args, **kwargs)
-        elif node.edit:
-            layer = from_config(source, **node.edit.config, name=name)
-            result = layer(*args, **kwargs)
-            layer.set_weights(_weights(node.edit))
-        elif copied := duplicate(source, lambda copy: copy(*args, **kwargs), name):
-            layer, result = copied
-        else:
-            if source.trainable_weights:
-                self.shared.append(node.path)
-            return self.reuse(node, name, args, kwargs)
+        layer = self.layer(node, name)
+        if layer.name != name:
+            return self.enclosed(node, name)
         versions.append((node.edit, layer))
-        return layer, result
+        return layer, layer(*args, **kwargs)
 
-    def reuse(self, node: Node, name: str, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
-        """Call the source's own layer; inside a model of its own if its name is taken."""
-        layer = node.operation
-        if name == layer.name:
-            self.copies[id(layer)].append((None, layer))
-            return layer, layer(*args, **kwargs)
-        inputs = [symbol(value) for value in node.inputs]
-        inner_args, inner_kwargs = node.arguments(inputs)
+    def layer(self, node: Node, name: str) -> keras.Operation:
+        """The node's new operation. A layer that cannot be copied is the source's own."""
+        source = node.operation
+        if not isinstance(source, keras.Layer):
+            return type(source).from_config(source.get_config() | {"name": name})
+        if type(source) in BN_TYPES:
+            source = retyped(source, keras.layers.BatchNormalization, name)
+            return edited(source, node, name) if node.edit else source
+        if node.edit:
+            return edited(source, node, name)
+        copy = self.copier.copy(source)
+        if copy is not source:
+            copy.name = name
+        return copy
+
+    def enclosed(self, node: Node, name: str) -> tuple[Any, Any]:
+        """Call the source's own layer, whose name is taken, inside a model of its own."""
+        inputs = [_input(value) for value in node.inputs]
+        args, kwargs = node.arguments(inputs)
         single = len(inputs) == 1
-        outputs = layer(*inner_args, **inner_kwargs)
+        outputs = node.operation(*args, **kwargs)
         wrapper = keras.Model(inputs[0] if single else inputs, outputs, name=name)
         tensors = [self.tensors[value] for value in node.inputs]
         return wrapper, wrapper(tensors[0] if single else tensors)
-
-    def batch_norm(self, node: Node, name: str) -> keras.Layer:
-        standard, shape = keras.layers.BatchNormalization, node.inputs[0].shape
-        layer = retype_batch_norm(node.operation, standard, shape, name)
-        if node.edit:
-            layer = from_config(layer, **node.edit.config)
-            layer.build(shape)
-            layer.set_weights(_weights(node.edit))
-        return layer
 
 
 def _same(a: Edit | None, b: Edit | None) -> bool:

@@ -1,4 +1,4 @@
-"""What can be learnt about a Keras model or layer through public names."""
+"""What can be learnt about a Keras model or layer without running it."""
 
 import contextlib
 import functools
@@ -15,14 +15,15 @@ from ..layer import BN_TYPES
 
 
 @functools.cache
-def _functional_type() -> Any:
+def functional_type() -> Any:
+    """The class of Functional models, which Keras does not export."""
     x = keras.Input((1,), name="x")
-    return type(keras.Model(x, x, name="probe"))
+    return type(keras.Model(x, keras.layers.Identity(name="y")(x), name="probe"))
 
 
 def has_graph(layer: Any) -> bool:
     """Whether this is a model that computes exactly what its graph of layers says."""
-    base = keras.Sequential if isinstance(layer, keras.Sequential) else _functional_type()
+    base = keras.Sequential if isinstance(layer, keras.Sequential) else functional_type()
     if not isinstance(layer, base):
         return False
     if type(layer).call is not base.call or type(layer).__call__ is not base.__call__:
@@ -31,6 +32,7 @@ def has_graph(layer: Any) -> bool:
 
 
 def require_built(model: keras.Model) -> None:
+    """Raise `InputError` unless `model` is a Keras model that has its weights."""
     if not isinstance(model, keras.Model):
         raise InputError(
             f"Expected a keras.Model, received {type(model).__name__}. "
@@ -65,16 +67,36 @@ def output_names(model: keras.Model) -> list[str]:
 
 def input_layers(model: keras.Model) -> list[keras.layers.InputLayer]:
     """The layer behind each of `model.inputs`. A Sequential model does not list its own."""
-    return [keras.Model(x, x, name="probe").layers[0] for x in model.inputs]
+    return [maker(x) for x in model.inputs]
 
 
-def new_inputs(model: keras.Model) -> Any:
-    """Fresh inputs with the names, shapes, dtypes, flags and nesting of the model's own."""
-    inputs = []
-    for old, layer in zip(model.inputs, input_layers(model), strict=True):
-        inputs.append(keras.layers.InputLayer.from_config(layer.get_config()).output)
-        inputs[-1].name = old.name
-    return keras.tree.pack_sequence_as(input_structure(model), inputs)
+def maker(tensor: keras.KerasTensor) -> keras.Operation:
+    """The layer or operation that made a symbolic tensor."""
+    return tensor._keras_history.operation
+
+
+def new_inputs(inputs: Any) -> Any:
+    """Fresh `keras.Input`s with the names, shapes, dtypes, flags and nesting of `inputs`."""
+
+    def renewed(old: keras.KerasTensor) -> keras.KerasTensor:
+        new = keras.layers.InputLayer.from_config(maker(old).get_config()).output
+        new.name = old.name
+        return new
+
+    return keras.tree.map_structure(renewed, inputs)
+
+
+def replay(model: keras.Model, inputs: list[Any], visit: Callable[..., Any]) -> Any:
+    """Run `visit(operation, *args, **kwargs)` for each call in a model's graph of layers.
+
+    `inputs` are flat, and may be any objects. The result is the model's outputs, nested.
+    """
+    if not isinstance(model, keras.Sequential):
+        return model._run_through_graph(inputs, call_fn=visit)
+    (x,) = inputs
+    for layer in model.layers:
+        x = visit(layer, x)
+    return x
 
 
 def is_standard(operation: Any) -> bool:
@@ -82,9 +104,20 @@ def is_standard(operation: Any) -> bool:
     return type(operation).__module__.startswith("keras.")
 
 
+def is_operation(operation: Any, *names: str) -> bool:
+    """Whether this is a `keras.ops` call of one of these classes, which Keras does not export."""
+    named = type(operation).__name__ in names
+    return named and is_standard(operation) and not isinstance(operation, keras.Layer)
+
+
 def call_parameters(layer: Any) -> tuple[str, ...]:
     """The names of the parameters of a layer's or operation's `call`."""
-    return tuple(inspect.signature(type(layer).call).parameters)[1:]
+    return _parameters(type(layer).call)[1:]
+
+
+@functools.lru_cache(maxsize=1024)
+def _parameters(function: Callable[..., Any]) -> tuple[str, ...]:
+    return tuple(inspect.signature(function).parameters)
 
 
 def walk(

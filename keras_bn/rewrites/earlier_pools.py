@@ -7,9 +7,8 @@ import keras
 from keras import layers
 
 from ..folding.rules.batch_norms import as_affine
-from ..folding.rules.step import channel_axis
 from ..folding.search import runs_in_training_mode
-from ..graph import BN_TYPES, Graph, Node
+from ..graph import BN_TYPES, Graph, Node, channel_axis
 from .convolutions import pointwise
 
 _AVERAGE_POOLS = (layers.AveragePooling1D, layers.AveragePooling2D, layers.AveragePooling3D)

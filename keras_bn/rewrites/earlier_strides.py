@@ -3,8 +3,10 @@
 import keras
 from keras import layers
 
-from ..folding.rules.step import channel_axis, current
-from ..graph.ir import Edit, Graph, Node, Value
+from ..folding.branches import is_sum
+from ..folding.rules.step import current
+from ..graph.ir import Edit, Graph, Node, Value, channel_axis
+from ..graph.structure import is_operation
 from .convolutions import pointwise, strides
 
 
@@ -69,9 +71,11 @@ def _positionwise(node: Node) -> bool:
     kind = type(node.operation)
     if kind is layers.Activation:
         return node.operation.activation is keras.activations.relu
-    if kind is layers.Add:
-        return all(x.shape == node.outputs[0].shape and all(x.shape[1:]) for x in node.inputs)
-    return kind is layers.ReLU or (_can_stride(node) and pointwise(node))
+    if is_sum(node):
+        return all(node.outputs[0].shape[1:])
+    if kind is layers.ReLU or is_operation(node.operation, "Relu", "Relu6"):
+        return True
+    return _can_stride(node) and pointwise(node)
 
 
 def _can_stride(node: Node) -> bool:

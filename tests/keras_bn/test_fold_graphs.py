@@ -129,20 +129,90 @@ def test_time_distributed():
     assert len(checked_fold(model).report.folded) == 3
 
 
+def test_an_explicit_training_mode_reaches_later_layers_as_in_the_source():
+    """Keras 3.16 hands it on, so the BN normalizes with the batch."""
+    model = graph((4,), lambda x: BatchNorm()(L.Dense(4)(L.Dropout(0)(x, training=True))))
+    assert_same_outputs(model(sample(model)), fold(model).model(sample(model)))
+
+
 def test_masks_still_reach_later_layers():
     layers = [L.Embedding(5, 4, mask_zero=True), BatchNorm(), L.Dense(4, "tanh"), BatchNorm()]
     checked_fold(chain((6,), *layers, L.LSTM(3), dtype="int32"))
     checked_fold(graph((3, 4), lambda x: BatchNorm()(L.Dense(4)(x), mask=x[..., 0] > 0)))
 
 
+def deaf_bn(x):
+    layer = BatchNorm()
+    layer.supports_masking = False
+    return layer(x)
+
+
+@pytest.mark.filterwarnings("ignore:.*mask")
+@pytest.mark.parametrize(
+    ("between", "kept"),
+    [
+        (lambda x: L.TimeDistributed(BatchNorm())(x), 0),
+        (lambda x: L.TimeDistributed(keras.Sequential([BatchNorm()]))(x), 0),
+        (lambda x: BatchNorm()(x @ np.eye(4, dtype="float32")), 0),
+        (lambda x: L.Add()([x, L.MultiHeadAttention(2, 2)(y := BatchNorm()(x), y)]), 1),
+        (deaf_bn, 1),
+    ],
+)
+def test_a_mask_ends_where_it_ended_in_the_source(between, kept):
+    model = graph((6, 4), lambda x: L.LSTM(3)(between(L.Masking()(x))))
+    result, x = fold(model), sample(model)
+    x[:, 3:] = 0
+    assert len(result.report.kept) == kept
+    assert_same_outputs(model(x), result.model(x))
+
+
+@pytest.mark.parametrize("norm", [BatchNorm, L.Identity])
+def test_settings_that_a_config_forgets(norm):
+    both_ways = L.Bidirectional(L.GRU(2, use_cudnn=False, return_sequences=True, use_bias=False))
+    last = L.LSTM(3, use_cudnn=False, autocast=False)
+    folded = checked_fold(chain((5, 4), norm(), both_ways, norm(), last)).model
+    recurrent = [layer for _, layer in walk(folded) if isinstance(layer, L.RNN)]
+    assert [layer.use_cudnn for layer in recurrent] == [False] * 3
+    assert not recurrent[-1].autocast
+
+
 def test_layers_with_state_outside_their_config(rng):
     normalization = L.Normalization()
     normalization.adapt(rng.normal(3, 2, (20, 4)))
     dense = L.Dense(4, activation=lambda x: x * x)
-    model = chain((4,), normalization, Gain(3), BatchNorm(), dense, ForgetfulGain(2, name="f"))
+    model = chain((4,), normalization, Gain(3), BatchNorm(), dense, ForgetfulGain(2))
     result = checked_fold(model)
-    assert result.report.shared_layers == ("f",)
-    assert len({id(w) for w in model.weights} & {id(w) for w in result.model.weights}) == 1
+    assert not result.report.shared_layers
+    assert not {id(w) for w in model.weights} & {id(w) for w in result.model.weights}
+
+
+@tensorflow_only
+def test_vocabularies_are_kept():
+    text = L.TextVectorization(output_mode="tf_idf")
+    text.adapt(["a b", "b c c"])
+    model = chain((), text, BatchNorm(), L.Dense(2), dtype="string")
+    result, x = fold(model), ops.convert_to_tensor(["c a", "b d"])
+    assert not result.report.shared_layers
+    assert_same_outputs(model(x), result.model(x))
+
+
+@tensorflow_only
+@pytest.mark.parametrize("trainable", [True, False])
+def test_a_layer_that_cannot_be_copied_is_reported(trainable):
+    import tensorflow as tf
+
+    gains = [Gain(name="gain", trainable=trainable) for _ in range(2)]
+    for gain in gains:
+        gain.compiled_call = tf.function(gain.call)
+    model = chain((4,), gains[0], keras.Sequential([gains[1]], name="inner"), L.Dense(2))
+    assert checked_fold(model).report.shared_layers == ("gain", "inner/gain")
+
+
+def test_reading_leaves_no_calls_on_the_source():
+    model = chain((4,), L.Dense(4), BatchNorm())
+    before = len(model.layers[0]._inbound_nodes)
+    fold(model)
+    assert len(model.layers[0]._inbound_nodes) == before
 
 
 @pytest.mark.parametrize(
@@ -153,17 +223,6 @@ def test_mixed_precision_keeps_the_output_dtype(policy, tolerance):
     inner = graph((4,), lambda x: BatchNorm()(x))
     model = graph((4,), lambda x: BatchNorm(dtype="float32")(L.Dense(4)(inner(L.Dense(4)(x)))))
     checked_fold(model, tolerance=tolerance)
-
-
-def test_a_subclassed_model_is_copied_whole():
-    model, x = Subclassed(name="net"), np.ones((2, 4), "float32")
-    model(x)
-    result = fold(randomised(model))
-    assert [str(outcome) for outcome in result.report.batch_norms] == ["kept: opaque at net"]
-    assert result.model is not model
-    assert_same_outputs(model(x), result.model(x), 0)
-    outer = checked_fold(chain((4,), model, L.Dense(3), BatchNorm()), kept=1)
-    assert outer.report.kept[0].name == "net/inner"
 
 
 def test_merged_bns_count_once():

@@ -215,7 +215,12 @@ REFUSALS = [
     ("no_rule", "forward", SEQUENCE, lambda x: at(L.GRU, 4)(x, initial_state=bn(x[:, 0]))),
     ("no_rule", "backward", SEQUENCE, lambda x: bn(at(L.LSTM, 4)(x))),
     ("training_mode", "both", VECTOR, lambda x: at(BatchNorm)(dense(x), training=True)),
-    ("training_mode", "backward", VECTOR, lambda x: bn(at(L.Dropout, 0)(dense(x), training=True))),
+    (
+        "training_mode",
+        "backward",
+        VECTOR,
+        lambda x: BatchNorm()(at(L.Dropout, 0)(dense(x), training=True), training=False),
+    ),
     ("lora", "backward", VECTOR, lambda x: bn(at(L.Dense, 4, lora_rank=2)(x))),
     (
         "mask",

@@ -6,11 +6,11 @@ shifted, and a transposed convolution's windows overlap unevenly.
 
 import numpy as np
 
-from ...graph.ir import Array, Edit, Node
+from ...graph.ir import Array, Edit, Node, channel_axis
 from ..affine import Affine
 from ..reasons import Reason, Refusal
 from .projections import add_bias, scale_outputs
-from .step import Carried, Rule, channel_axis, current, first, refuse
+from .step import Carried, Rule, current, first, refuse, scaled
 
 
 def _pads(node: Node) -> bool:
@@ -37,16 +37,17 @@ def _input_vectors(node: Node, carried: Carried) -> tuple[Array, Array]:
 
 
 def _window_sum(kernel: Array) -> Array:
-    return np.asarray(kernel.sum(tuple(range(kernel.ndim - 2))))
+    return np.asarray(kernel.sum(tuple(range(kernel.ndim - 2)), "float64"))
 
 
 def _conv_forward(node: Node, carried: Carried) -> Edit:
     vectors, edit = _input_vectors(node, carried), current(node)
     group, groups = next(iter(edit.groups.values())), node.operation.groups
     kernel = group["kernel"]  # (*window, inputs / groups, filters)
-    scale, shift = (v.reshape(groups, -1).T.repeat(kernel.shape[-1] // groups, 1) for v in vectors)
-    group["kernel"] = kernel * scale
-    add_bias(edit, group, (_window_sum(kernel) * shift).sum(0))
+    by_group = kernel.reshape(-1, kernel.shape[-2], groups, kernel.shape[-1] // groups)
+    scale, shift = (v.reshape(groups, -1).T for v in vectors)  # (inputs / groups, groups)
+    group["kernel"] = scaled(by_group, scale[..., None]).reshape(kernel.shape)
+    add_bias(edit, group, np.einsum("wigf,ig->gf", by_group, shift).ravel())
     return edit
 
 
@@ -55,7 +56,7 @@ def _depthwise_forward(node: Node, carried: Carried) -> Edit:
     group = next(iter(edit.groups.values()))
     name = next(iter(group))
     kernel = group[name]  # (*window, inputs, multiplier)
-    group[name] = kernel * scale[:, None]
+    group[name] = scaled(kernel, scale[:, None])
     bias = (_window_sum(kernel) * shift[:, None]).ravel()
     if "pointwise_kernel" in group:
         bias = bias @ _window_sum(group["pointwise_kernel"])

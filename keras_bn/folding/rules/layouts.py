@@ -7,10 +7,10 @@ from typing import Any
 import keras
 import numpy as np
 
-from ...graph.ir import Array, Node, Shape
+from ...graph.ir import Array, Node, Shape, channel_axis
 from ..affine import Affine
 from ..reasons import Reason, Refusal
-from .step import Rule, channel_axis, passing
+from .step import Rule, passing
 
 
 def _reshape(node: Node, affine: Affine, old: Shape, new: Shape) -> Affine:

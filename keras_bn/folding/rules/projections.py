@@ -9,10 +9,10 @@ import string
 import keras
 import numpy as np
 
-from ...graph.ir import Array, Edit, Group, Node
+from ...graph.ir import Array, Edit, Group, Node, channel_axis
 from ..affine import Affine
 from ..reasons import Reason, Refusal
-from .step import Carried, Rule, channel_axis, current, first, only_group
+from .step import Carried, Rule, current, first, only_group, scaled
 
 
 def require_linear(node: Node) -> None:
@@ -34,7 +34,7 @@ def scale_outputs(node: Node, affine: Affine, kernel: str, shape: tuple[int, ...
     scale, shift = affine.vectors(axis, node.outputs[0].shape[axis])
     edit = current(node)
     group = only_group(edit)
-    group[kernel] = group[kernel] * scale.reshape(shape)
+    group[kernel] = scaled(group[kernel], scale.reshape(shape))
     if "bias" in group:
         group["bias"] = group["bias"] * scale
     add_bias(edit, group, shift)
@@ -45,8 +45,9 @@ def _scale_rows(group: Group, affine: Affine) -> Array:
     """Scale a kernel whose first axis takes the input's last; return the shift's image."""
     kernel = group["kernel"]
     scale, shift = affine.vectors(-1, len(kernel))
-    group["kernel"] = kernel * scale.reshape(-1, *[1] * (kernel.ndim - 1))
-    return np.tensordot(shift, kernel, 1)
+    group["kernel"] = scaled(kernel, scale.reshape(-1, *[1] * (kernel.ndim - 1)))
+    # Unlike `tensordot`, this sums in float64 without converting the whole kernel first.
+    return np.asarray(np.einsum("i,i...->...", shift, kernel))
 
 
 def _dense_forward(node: Node, carried: Carried) -> Edit:
@@ -60,7 +61,8 @@ def _embedding_backward(node: Node, affine: Affine) -> Edit:
     edit = current(node)
     group = only_group(edit)
     scale, shift = affine.vectors(-1, node.outputs[0].shape[-1])
-    group["embeddings"] = group["embeddings"] * scale + shift
+    group["embeddings"] = scaled(group["embeddings"], scale)
+    group["embeddings"] += shift
     return edit
 
 
@@ -87,6 +89,10 @@ def _recurrent_forward(node: Node, carried: Carried) -> Edit:
 
 
 def _attention_forward(node: Node, carried: Carried) -> Edit:
+    # Attention strips the mask off the tensor that it is given. Without the BN, that would be a
+    # tensor which other layers read too.
+    if any(value.masked and affine for value, affine in zip(node.inputs, carried, strict=True)):
+        raise Refusal(Reason.MASK)
     args, kwargs = node.arguments(carried)
     given = dict(zip(("query", "value", "key"), args, strict=False)) | kwargs
     slots = dict(zip(("query", "value", "key"), node.args, strict=False)) | node.kwargs
@@ -96,7 +102,7 @@ def _attention_forward(node: Node, carried: Carried) -> Edit:
         raise Refusal(Reason.NO_RULE)
     edit = current(node)
     for owner, group in edit.groups.items():
-        name, kernel = owner.rpartition("/")[2], group["kernel"]
+        name, kernel = owner.split("/")[-1], group["kernel"]
         if name not in (*feeds, "attention_output"):
             raise Refusal(Reason.NO_RULE)
         # One switch gives all projections a bias. The output's kernel starts (heads, size).
@@ -127,7 +133,9 @@ class _Einsum:
         kept = "".join(label for label in labels if label in self.kernel)
         scale = affine.scale.squeeze(tuple(i for i, c in enumerate(labels) if c not in kept))
         equation = f"{self.kernel},{kept}->{self.kernel}"
-        self.group["kernel"] = np.einsum(equation, self.group["kernel"], scale)
+        old = self.group["kernel"]
+        new = np.einsum(equation, old, scale, out=np.empty_like(old), casting="same_kind")
+        self.group["kernel"] = new
 
     def with_bias(self, bias: Array) -> Edit:
         """Keras shapes the bias as the output from the first bias axis on, with 1 elsewhere."""

@@ -4,8 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from ...graph.copying import to_numpy
-from ...graph.ir import Edit, Group, Node
+import keras
+import numpy as np
+
+from ...graph.ir import Array, Edit, Group, Node
 from ..affine import Affine
 from ..reasons import Reason, Refusal
 
@@ -62,8 +64,18 @@ def current(node: Node) -> Edit:
         if weight.name.startswith("lora_"):
             raise Refusal(Reason.LORA)
         owner = weight.path.rpartition("/")[0]
-        groups.setdefault(owner, {})[weight.name] = to_numpy(weight)
+        groups.setdefault(owner, {})[weight.name] = _at_least_float32(weight)
     return Edit({}, groups)
+
+
+def _at_least_float32(weight: keras.Variable) -> Array:
+    return np.asarray(weight.numpy(), "float64" if weight.dtype == "float64" else "float32")
+
+
+def scaled(weight: Array, scale: Array) -> Array:
+    """The product, computed in float64 and stored like `weight`, to need no more memory."""
+    with np.errstate(over="ignore"):  # The limits refuse what overflows.
+        return np.asarray(np.multiply(weight, scale, out=np.empty_like(weight)))
 
 
 def only_group(edit: Edit) -> Group:
@@ -72,7 +84,3 @@ def only_group(edit: Edit) -> Group:
         # An activation with weights of its own, such as PReLU.
         raise Refusal(Reason.NO_RULE)
     return next(iter(edit.groups.values()))
-
-
-def channel_axis(node: Node) -> int:
-    return 1 if getattr(node.operation, "data_format", None) == "channels_first" else -1

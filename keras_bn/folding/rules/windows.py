@@ -6,10 +6,10 @@ Weights that sum to 1 commute with any affine. A maximum commutes with one that 
 import keras
 import numpy as np
 
-from ...graph.ir import Node
+from ...graph.ir import Node, channel_axis
 from ..affine import Affine
 from ..reasons import Reason, Refusal
-from .step import Rule, channel_axis, passing
+from .step import Rule, passing
 
 
 def _per_channel(node: Node, affine: Affine) -> Affine:
