@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Protocol
 if TYPE_CHECKING:
     import keras
 
+    from ..model import Arrays
     from .artifact import Artifact, Subject, Written
 
 
@@ -22,6 +23,13 @@ class Code(Protocol):
 
     def load(self, subject: "Subject", path: Path) -> "Artifact":
         """Open a file, ours or another exporter's, that should compute what the model does."""
+
+
+class Int8Code(Code, Protocol):
+    """The module of a format whose own converter quantizes."""
+
+    def write_int8(self, subject: "Subject", path: Path, batches: list["Arrays"]) -> "Written":
+        """Write the folded model in integers. `batches` show the range of each tensor."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +67,9 @@ FORMATS = {
         "model.onnx", ".onnx", (".onnx",), int8_name="model.int8.onnx", float32_at_best=True
     ),
     "saved_model": Format("saved_model", ".saved_model", marker="saved_model.pb"),
+    "litert": Format(
+        "model.tflite", ".litert", (".tflite",), int8_name="model.int8.tflite", float32_at_best=True
+    ),
     "keras": Format("folded.keras", ".keras_file", (".keras", ".h5"), for_serving=False),
 }
 DEFAULT_FORMATS = ("onnx", "saved_model")
