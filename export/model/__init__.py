@@ -3,10 +3,10 @@
 from .devices import on_the_cpu
 from .loading import import_modules
 from .original import Original, Source, open_model
+from .shapes import InputShape
 from .signature import (
     Arrays,
     Inputs,
-    InputShape,
     Port,
     declares_inputs,
     inputs_of,

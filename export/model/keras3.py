@@ -59,7 +59,7 @@ def _from_config(config: Config, safe_mode: bool) -> keras.Model:
 _MODEL_MODULES = {"Functional": "keras.src.models.functional", "Sequential": "keras"}
 
 
-def _operation_types(base: type) -> Iterator[type]:
+def _operation_types(base: Any) -> Iterator[type]:
     """The classes behind the functions of `keras.ops`."""
     for kind in base.__subclasses__():
         if kind.__module__.startswith("keras.") and not issubclass(kind, keras.Layer):

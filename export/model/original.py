@@ -9,7 +9,6 @@ from typing import Any, TypeAlias
 
 import keras
 
-from keras_bn import InputError
 from keras_bn.graph import require_built
 
 from .loading import load_model
@@ -36,11 +35,6 @@ Source: TypeAlias = Original | keras.Model | str | os.PathLike[str]
 
 def open_model(source: Source, *, safe_mode: bool = True) -> Original:
     """A built model, from memory or from a file."""
-    if keras.config.backend() != "tensorflow":
-        raise InputError(
-            f"Export needs the TensorFlow backend, not {keras.config.backend()}. "
-            "Save the model as .keras, and run the keras-bn command on that file."
-        )
     if isinstance(source, Original):
         return source
     model: Any = source

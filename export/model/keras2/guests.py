@@ -21,11 +21,14 @@ class Keras2Call(keras.Layer):
         run: Callable[[list[tf.Tensor]], Any],
         takes: list[tf.TensorSpec],
         gives: list[tf.TensorSpec],
+        tables: list[tf.saved_model.experimental.TrackableResource],
         name: str,
     ) -> None:
         floats = [spec.dtype.name for spec in gives if spec.dtype.is_floating]
         super().__init__(name=name, autocast=False, dtype=floats[0] if floats else "float32")
         self.run, self.supports_masking = run, True
+        # A SavedModel has to be told of the lookup tables that its graph reads.
+        self.tables = tables
         self.dtypes = [spec.dtype.name for spec in takes]
         self.gives = [(tuple(spec.shape), spec.dtype.name) for spec in gives]
 
@@ -67,7 +70,7 @@ class Keras3Layer(tf_keras.layers.Layer):
         super().__init__(**shared, **({"batch_input_shape": shape} if shape else {}))
         guest = self.guest_type.from_config(config | {"dtype": self.dtype_policy.name})
         # Inside a function, tf-keras does not take it for a part of its own.
-        self.guest = lambda: guest
+        self.guest: Callable[[], keras.Layer] = lambda: guest
         self.supports_masking = guest.supports_masking
 
     def build(self, input_shape: Any) -> None:

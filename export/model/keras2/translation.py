@@ -187,7 +187,9 @@ def _as_guest(call: OldCall, given: list[KerasTensor], taken: set[str]) -> list[
     name = new_name(call.layer)
     if name in taken:
         name += f".{call.layer.inbound_nodes.index(call)}"
-    guest = Keras2Call(run, takes, gives, name)
+    parts = tf.train.TrackableView(call.layer).descendants()
+    tables = [x for x in parts if isinstance(x, tf.saved_model.experimental.TrackableResource)]
+    guest = Keras2Call(run, takes, gives, tables, name)
     masks = [mask_of(x) for x in given]
     options = {"mask": one_or_all(masks)} if _any_mask(given) else {}
     results: list[KerasTensor] = keras.tree.flatten(guest(one_or_all(given), **options))
