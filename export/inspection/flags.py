@@ -6,8 +6,8 @@ import keras
 import numpy as np
 
 from keras_bn import InputError
-from keras_bn.folding import channel_axis, check_state, layer_state
-from keras_bn.graph import BN_TYPES, Node, has_graph, is_standard, read
+from keras_bn.folding import check_state, layer_state
+from keras_bn.graph import BN_TYPES, Node, channel_axis, has_graph, is_standard, read
 from keras_bn.statistics import never_trained
 
 REMEDIES = {

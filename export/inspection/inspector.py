@@ -6,14 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import keras
 import numpy as np
 
 from keras_bn import FoldReport, InputError
 from keras_bn.data import Nest, PixelRange
-from keras_bn.folding import fold_graph, hidden_outcomes
-from keras_bn.graph import batch_norms, has_graph, read
+from keras_bn.folding import outcomes
+from keras_bn.graph import batch_norms
 from keras_bn.text import printable, table
 
+from ..backends import on_any_backend
 from ..data import inputs_for, open_data
 from ..model import InputShape, Source, on_the_cpu, open_model
 from ..progress import Progress, silent
@@ -82,6 +84,7 @@ class InspectReport:
         return "\n\n".join(str(part) for part in parts if part)
 
 
+@on_any_backend
 @on_the_cpu()
 def inspect(
     model: Source,
@@ -119,19 +122,19 @@ def inspect(
     source = open_data(
         opened, data, labels=labels, pixel_range=pixel_range, input_shape=input_shape
     )
+    inputs = inputs_for(opened, source, input_shape) if source or input_shape else None
     layers = batch_norms(opened)
     flags = flags_of(opened, layers)
+    specs = (
+        inputs.pack(keras.KerasTensor(p.shape, p.dtype) for p in inputs.ports) if inputs else None
+    )
     with np.errstate(all="ignore"):
-        outcomes = (
-            fold_graph(read(opened))
-            if has_graph(opened)
-            else hidden_outcomes(opened, opened.name, "")
-        )
+        fold = FoldReport(outcomes(opened, specs))
     finite = not any(flag.code == "not_finite" for found in flags.values() for flag in found)
     found = Comparison({}, None, ())
-    if source and layers and finite:
+    if source and inputs and layers and finite:
         progress("Measuring statistics on the data")
-        found = compare(original, inputs_for(opened, source, input_shape), layers, source)
+        found = compare(original, inputs, layers, source)
     if plot is not None and found.drifts:
         drift_plot(found.drifts, Path(plot))
     inspected = tuple(
@@ -140,4 +143,4 @@ def inspect(
     )
     ok = finite and not (found.effect and found.effect.advised)
     notes = original.notes + found.notes
-    return InspectReport(inspected, FoldReport(tuple(outcomes)), found.effect, ok, notes)
+    return InspectReport(inspected, fold, found.effect, ok, notes)

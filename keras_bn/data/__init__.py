@@ -3,5 +3,6 @@
 from .reading import Data
 from .rows import Rows, by_shape
 from .sources import Nest, PixelRange
+from .tensors import to_array
 
-__all__ = ["Data", "Nest", "PixelRange", "Rows", "by_shape"]
+__all__ = ["Data", "Nest", "PixelRange", "Rows", "by_shape", "to_array"]

@@ -48,6 +48,20 @@ def test_flags_and_the_fold():
     assert not report.fold.batch_norms[0].folded
 
 
+def test_a_subclassed_model_folds_as_in_fold(rng):
+    class Net(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.dense, self.bn = L.Dense(3), BatchNorm()
+
+        def call(self, x, training=False):
+            return self.bn(self.dense(x), training=training)
+
+    (model := Net())(x := rng.normal(size=(40, 4)).astype("float32"))
+    assert inspect(model).fold == inspect(model, data=x).fold == fold(model).report
+    assert inspect(model).fold.batch_norms[0].folded
+
+
 def test_regression_outputs_and_an_untouched_model(model, rng):
     x, before = rng.normal(5, 3, (500, 4)), model.get_weights()
     assert not inspect(model, data=x).ok
