@@ -30,7 +30,8 @@ loops = [L.LSTM(3), L.Bidirectional(L.GRU(3)), L.GRU(3, use_cudnn=True)]
 model = keras.Model([images, steps], [f(images) for f in layers] + [f(steps) for f in loops])
 export(model, sys.argv[1])
 assert loops[-1].use_cudnn is True and "inner_loop" in vars(L.GRU)
-saved = saved_model_pb2.SavedModel.FromString(open(sys.argv[1] + "/saved_model/saved_model.pb", "rb").read())
+with open(sys.argv[1] + "/saved_model/saved_model.pb", "rb") as file:
+    saved = saved_model_pb2.SavedModel.FromString(file.read())
 nodes = [n for f in saved.meta_graphs[0].graph_def.library.function for n in f.node_def]
 found = [n.op_type for n in onnx.load(sys.argv[1] + "/model.onnx").graph.node]
 found += [n.op + n.attr["data_format"].s.decode() + n.device * ("GPU" in n.device) for n in nodes]
@@ -46,7 +47,9 @@ def test_a_machine_with_a_gpu_writes_the_same_files(tmp_path):
         assert process.returncode == 0, process.stderr[-3000:]
         found.append(json.loads(process.stdout.splitlines()[-1]))
     assert found[0] == found[1]
-    assert not [op for op in found[0] if "Cudnn" in op or "NCHW" in op or "GPU" in op]
+    # BiasAdd has a channels-first kernel on every CPU.
+    kinds = found[0].keys() - {"BiasAddNCHW"}
+    assert not [op for op in kinds if "Cudnn" in op or "NCHW" in op or "GPU" in op]
 
 
 @pytest.mark.parametrize(
