@@ -84,7 +84,9 @@ def table():
         runs = [python("-m", __spec__.name, name, size).stdout for size in sizes]
         (s, mb), (large_s, large_mb) = (json.loads(run.splitlines()[-1]) for run in runs)
         seconds, memory = f"{s:.1f}, {large_s:.1f}", f"{mb:.0f}, {large_mb:.0f}"
-        row(name, "{}, {}".format(*sizes), seconds, times(large_s / s), memory, times(large_mb / mb))
+        row(
+            name, "{}, {}".format(*sizes), seconds, times(large_s / s), memory, times(large_mb / mb)
+        )
 
 
 if __name__ == "__main__":

@@ -11,7 +11,6 @@ from ...model import Arrays, Inputs, Port
 from ..artifact import Runner, ordered
 from .runtime import PRODUCER, Level, session
 
-
 _SQUASHING = ("Softmax", "Sigmoid", "Tanh", "ArgMax")
 
 
