@@ -14,6 +14,7 @@ from keras_bn.rewrites import REWRITES
 
 from . import int8 as quantization
 from . import publishing
+from .backends import on_any_backend
 from .check import Judge
 from .data import Data, inputs_for, open_data, scale_advice
 from .errors import CheckFailed
@@ -25,6 +26,7 @@ from .report import CheckedFile, Report
 CHECKED_ROWS = 16
 
 
+@on_any_backend
 @on_the_cpu()
 def export(
     model: Source,
@@ -87,7 +89,7 @@ def export(
     names += [kind.int8_name for kind in kinds if int8 and kind.int8_name]
     with publishing.staging(target, names) as stage:
         progress("Folding")
-        folding = Folding(original.model)
+        folding = Folding(original.model, inputs.pack(port.spec for port in inputs.ports))
         plain = None if all(kind.for_serving for kind in kinds) else folding.result()
         folding.rewrite(REWRITES)
         served = folding.result()
@@ -122,6 +124,7 @@ def export(
     return report
 
 
+@on_any_backend
 @on_the_cpu()
 def verify(
     model: Source,

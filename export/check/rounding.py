@@ -23,8 +23,10 @@ from . import ops
 
 # Each pair of runs has the same nudges with opposite signs, so it sees both sides of an edge.
 _PAIRS = 16
-# The step between the smallest numbers of a dtype; runtimes flush those of the others to zero.
-_SMALLEST = {"float16": 2.0**-24}
+# Below this, numbers lose digits. Those of the other dtypes are too small to matter.
+_SMALLEST_NORMAL = {"float16": 2.0**-14}
+# Of float32, in which every runtime adds.
+_HALF_A_ROUNDING = 2.0**-25
 
 # The index of an output, or the layer whose activation's input is meant.
 Place = int | str
@@ -95,25 +97,41 @@ class _Nudger:
             # Nudging the terms, not the sum, shows what is lost where they cancel.
             op, terms = results[0].op, self.nudged(operands[0])
             again = op.graph.create_op(kind, [terms, *operands[1:]], attrs=dict(op.node_def.attr))
-            return again.outputs
-        to_half = kind == "Cast" and results[0].dtype.size == 2
-        if (to_half or kind in ops.ARITHMETIC | ops.APPROXIMATED) and _holds_data(results[0]):
-            return [self.nudged(results[0], at_least=float(kind in ops.APPROXIMATED))]
+            return [self.drifted(terms, again.outputs[0])] if kind in ops.TOTALS else again.outputs
+        if not results or not _holds_data(results[0]):
+            return None
+        if kind in ops.APPROXIMATED:
+            return [self.nudged(results[0], at_least=1.0)]
+        if kind in ops.ARITHMETIC or (kind == "Cast" and results[0].dtype.size == 2):
+            return [self.nudged(results[0])]
         return None
 
-    def nudged(self, x: tf.Tensor, at_least: float = 0.0) -> tf.Tensor:
+    def noise(self, x: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
+        """Values between -`size` and `size`, in the shape of `x`, in float32 or wider."""
         self.count += 1
         dtype = "float64" if x.dtype == tf.float64 else "float32"
-        wide, nudge = tf.cast(x, dtype), tf.cast(self.nudge, dtype)
-        noise = tf.raw_ops.StatelessRandomNormal(
+        uniform = tf.raw_ops.StatelessRandomUniform(
             shape=tf.shape(x), seed=[self.seed, self.count], dtype=dtype
         )
-        step = nudge * (tf.maximum(tf.abs(wide), at_least) if at_least else wide)
-        if x.dtype.name in _SMALLEST:
-            step += tf.sign(nudge) * _SMALLEST[x.dtype.name] * tf.cast(wide != 0, dtype)
-        # An infinity, as in a mask, stays what it is.
-        moved = tf.where(tf.math.is_finite(wide), wide + step * noise, wide)
-        return tf.ensure_shape(tf.cast(moved, x.dtype), x.shape)
+        size = tf.cast(size, dtype)
+        return uniform * (2 * size) - size
+
+    def nudged(self, x: tf.Tensor, at_least: float = 0.0) -> tf.Tensor:
+        """`x`, moved by a share of its size, or of `at_least` where it is smaller."""
+        noise = self.noise(x, self.nudge)
+        wide = tf.cast(x, noise.dtype)
+        moved = wide * (1 + noise)
+        at_least = max(at_least, _SMALLEST_NORMAL.get(x.dtype.name, 0.0))
+        if at_least:
+            moved += noise * tf.nn.relu(at_least - tf.abs(wide))
+        return tf.cast(moved, x.dtype)
+
+    def drifted(self, terms: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
+        """Adding equal terms one by one rounds the same way each time, so the errors add up."""
+        count = tf.cast(tf.size(terms) // tf.maximum(tf.size(total), 1), self.nudge.dtype)
+        drift = count * tf.clip_by_value(self.nudge, -_HALF_A_ROUNDING, _HALF_A_ROUNDING)
+        noise = self.noise(total, drift)
+        return tf.cast(tf.cast(total, noise.dtype) * (1 + noise), total.dtype)
 
 
 def _holds_data(x: tf.Tensor) -> bool:

@@ -119,7 +119,11 @@ def image(head):
     def connect(x):
         return head(L.Conv2D(3, 1, activation="sigmoid")(L.ReLU()(BatchNorm()(L.Conv2D(8, 3)(x)))))
 
-    return graph((96, 96, 3), connect)
+    return graph((64, 64, 3), connect)
+
+
+def long_sum():
+    return L.GlobalAveragePooling2D(), L.Dense(3)
 
 
 def very_deep(x):
@@ -130,15 +134,16 @@ def very_deep(x):
     ("make", "shape"),
     [
         (lambda x: [model := RareAlarm(), model(x)][0], (4,)),
-        (lambda _: image(lambda y: ops.cast(y * 255, "uint8")), (96, 96, 3)),
-        (lambda _: image(lambda y: ops.round(y * 1000)), (96, 96, 3)),
-        (lambda _: image(lambda y: ops.argmax(y, -1)), (96, 96, 3)),
+        (lambda _: image(lambda y: ops.cast(y * 255, "uint8")), (64, 64, 3)),
+        (lambda _: image(lambda y: ops.round(y * 1000)), (64, 64, 3)),
+        (lambda _: image(lambda y: ops.argmax(y, -1)), (64, 64, 3)),
+        (lambda _: chain((400, 400, 1), L.ReLU(0.3), L.Conv2D(8, 1), *long_sum()), (400, 400, 1)),
         pytest.param(very_deep, (16,), marks=pytest.mark.thorough),
     ],
-    ids=["tiny probabilities", "bytes", "rounded", "classes", "deep"],
+    ids=["tiny probabilities", "bytes", "rounded", "classes", "a long sum", "deep"],
 )
 def test_what_rounding_explains_passes_and_no_more(make, shape, tmp_path, rng):
-    x = rng.normal(size=(64, *shape)).astype("float32")
+    x = rng.normal(size=(64 if len(shape) == 1 else 4, *shape)).astype("float32")
     model = make(x)
     report = export(model, tmp_path, data=x)
     assert all(file.error <= file.tolerance == 1e-4 for file in report.files)
@@ -163,7 +168,7 @@ def test_a_tolerance_of_zero_excuses_nothing(tmp_path):
 @pytest.mark.parametrize("name", ["MobileNet", "MobileNetV2"])
 def test_half_precision_mobilenets(name, policy, tmp_path, rng):
     keras.config.set_dtype_policy(policy)
-    model = getattr(keras.applications, name)(weights=None, input_shape=(96, 96, 3), classes=10)
+    model = getattr(keras.applications, name)(weights=None, input_shape=(64, 64, 3), classes=10)
     assert export(lifelike(model, rng.uniform(-1, 1, (16, 96, 96, 3))), tmp_path).ok
 
 
