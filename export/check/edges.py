@@ -29,11 +29,12 @@ class Edge:
 def edges(seen: Observation, pads: set[float], *, costly: bool, float16: bool) -> Iterator[Edge]:
     """The edges worth trying. `pads` are the values that the model masks.
 
-    A `costly` model skips those that only repeat another at a new scale.
+    A `costly` model skips those that only repeat another at a new scale, unless it clips.
     """
     for pad in sorted({0.0, *pads}):
         yield Edge("zeros and padding", "fiubO", _padded(pad))
-    yield Edge("large negative values", "f", lambda _, x: x * -30)
+    if seen.landmarks - {0} or not costly:
+        yield Edge("large negative values", "f", lambda _, x: x * -30)
     yield Edge("negative integers", "i", _drawn(range(-9, 10)))
     yield Edge("large integers", "iu", _drawn([s * n + d for n in _LARGE for s, d in _NEAR]))
     yield Edge("unknown text", "O", _drawn(_TEXTS))

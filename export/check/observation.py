@@ -28,6 +28,8 @@ class Observation:
             self.work += sum(y.shape.num_elements() or 0 for y in results)
         if kind in ops.TESTS_FOR_MISSING:
             self.handles_missing = True
+        elif kind == "Relu6":
+            self.landmarks.add(6)
         elif kind in ops.COMPARISONS:
             # x != x is a test for NaN.
             self.handles_missing |= operands[0] is operands[1]
