@@ -27,7 +27,9 @@ def convert(model: keras.Model) -> keras.Model:
     Raises:
         InputError: If `model` is not a built Keras model, or cannot be copied itself.
     """
-    require_built(model)
+    # A model that only holds others, such as a GAN, is never built itself.
+    if not (isinstance(model, keras.Model) and model.weights):
+        require_built(model)
     copier = Copier()
     for path, layer in walk(model):
         if type(layer) is keras.layers.BatchNormalization:

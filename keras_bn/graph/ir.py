@@ -60,6 +60,9 @@ class LeaveTime:
 class SingleOp(keras.Layer):
     """A layer of ours that only wraps an op of the backend. It makes and keeps no mask."""
 
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> None:
+        """Drop a mask as the op would, without Keras's warning."""
+
 
 class Obstacle(enum.StrEnum):
     """Why a custom `call` cannot be read as a graph."""

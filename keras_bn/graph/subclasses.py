@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import keras
+import numpy as np
 from keras import layers, tree
 
 from .ir import Graph, Node, Obstacle, Shape, Value, channel_axis, descendants
@@ -72,7 +73,7 @@ def _read_as_built(model: keras.Model) -> Graph:
     typed = [(value.shape, _dtype_wanted(value)) for value in graph.inputs]
     if typed != specs:
         specs, graph = typed, _read_on(model, nesting, typed)
-    if any(map(_gets_wrong_dtype, graph)):
+    if any(map(_gets_wrong_dtype, graph)) or _treats_bytes_apart(graph, nesting, specs):
         raise Unreadable(Obstacle.UNKNOWN_INPUTS)
     for index, axis in list(_axes_to_try(specs)):
         shape, dtype = specs[index]
@@ -92,23 +93,45 @@ def _read_as_built(model: keras.Model) -> Graph:
 
 def _dtype_wanted(value: Value) -> str:
     """Keras records no dtypes, so they are those that the first layers take."""
-    for node in descendants([value], past=lambda node: is_operation(node.operation, "Cast")):
+    for node in descendants([value], past=_only_casts):
         if isinstance(node.operation, _TAKE_TEXT):
             return "string"
-        if isinstance(node.operation, _TAKE_INTEGERS) and _only_widened(node):
+        if isinstance(node.operation, _TAKE_INTEGERS) and _gets_floats(node):
             return "int64"
     return value.dtype
 
 
-def _only_widened(node: Node) -> bool:
-    """Whether the node's input is still a float: `call` did not make the integers itself."""
+def _only_casts(node: Node) -> bool:
+    layer = node.operation
+    if type(layer) is layers.Rescaling:
+        return bool(np.all(layer.scale == 1) and np.all(layer.offset == 0))
+    if type(layer) is layers.Activation:
+        return layer.activation is keras.activations.linear
+    return is_operation(layer, "Cast")
+
+
+def _gets_floats(node: Node) -> bool:
     return bool(keras.backend.is_float_dtype(node.inputs[0].dtype))
 
 
 def _gets_wrong_dtype(node: Node) -> bool:
+    """Whether ids or text reach the node as floats that cannot hold them."""
     if isinstance(node.operation, layers.Embedding):
         return node.inputs[0].dtype in ("float16", "bfloat16")
-    return isinstance(node.operation, _NEVER_TAKE_FLOATS) and _only_widened(node)
+    return isinstance(node.operation, _NEVER_TAKE_FLOATS) and _gets_floats(node)
+
+
+def _treats_bytes_apart(graph: Graph, nesting: Any, specs: list[Spec]) -> bool:
+    """Whether `call` does more with uint8 inputs than cast them, as in `convert_image_dtype`."""
+    as_bytes = [(shape, "uint8" if "float" in dtype else dtype) for shape, dtype in specs]
+    try:
+        other = _read_on(graph.model, nesting, as_bytes)
+    except Unreadable:
+        return False
+    if sum(bool(node.obstacle) for node in other) > sum(bool(node.obstacle) for node in graph):
+        return False
+    counts = {sum(not _only_casts(node) for node in each) for each in (graph, other)}
+    return len(counts) > 1
 
 
 def _axes_to_try(specs: list[Spec]) -> Iterator[tuple[int, int]]:
@@ -119,13 +142,12 @@ def _axes_to_try(specs: list[Spec]) -> Iterator[tuple[int, int]]:
 
 
 def _lacks_size(node: Node) -> bool:
-    """Whether the node's weights fit only one size of a free axis, or it may have been that."""
+    """Whether a free axis may be what keeps a block closed, or meets weights of one size."""
     layer, x = node.operation, node.inputs[0]
     if node.obstacle not in (None, Obstacle.BRANCH):
         return True
-    if not isinstance(layer, keras.Layer) or not keras.backend.is_float_dtype(x.dtype):
-        return False
-    if not is_standard(layer) and not isinstance(layer, layers.BatchNormalization):
+    known = is_standard(layer) or isinstance(layer, layers.BatchNormalization)
+    if not (known and isinstance(layer, keras.Layer) and _gets_floats(node)):
         return False
     axes = getattr(layer.input_spec, "axes", None) or [channel_axis(node)]
     return bool(layer.weights) and any(x.shape[axis] is None for axis in axes)

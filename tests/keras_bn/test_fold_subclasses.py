@@ -312,6 +312,22 @@ def test_tensorflow_ops_fold_and_reload(name, tmp_path):
 
 
 @tensorflow_only
+def test_a_dtype_that_matters_is_not_guessed():
+    x = np.random.default_rng(0).integers(0, 256, (3, 6, 6, 4), "uint8")
+    model = net(lambda s, x: pair(s, tf.image.convert_image_dtype(x, tf.float32)), x)
+    assert fold(model).report.kept[0].blocks[0].reason == "unknown_inputs"
+    result = fold(model, tf.TensorSpec((None, 6, 6, 4), tf.uint8))
+    assert not result.report.kept
+    assert_exact(model, result, x)
+
+
+@tensorflow_only
+def test_the_older_way_to_read_a_size_is_seen_too():
+    model = net(either(lambda s, x: x.get_shape().as_list()[1] == 8))
+    assert fold(model).report.kept[0].blocks[0].reason == "branch"
+
+
+@tensorflow_only
 def test_layers_inside_a_tensorflow_branch_stay():
     def forward(self, x):
         y = self.conv(x)

@@ -2,6 +2,7 @@
 
 import pytest
 from keras import layers as L
+from keras import ops
 
 from keras_bn import BatchNorm
 from keras_bn.folding import Folding
@@ -40,10 +41,11 @@ def test_pools_move_ahead_where_they_commute(make, pool, swaps):
 @pytest.mark.parametrize("size", [7, 8])
 @pytest.mark.parametrize("window", [2, 3])
 @pytest.mark.parametrize("other_reader", [False, True])
-def test_strides_move_up_a_residual_block(size, window, other_reader):
+@pytest.mark.parametrize("join", [lambda x, y: L.ReLU()(L.Add()([x, y])), lambda x, y: ops.relu(x + y)])
+def test_strides_move_up_a_residual_block(size, window, other_reader, join):
     def connect(x):
         y = L.Conv2D(4, window, padding="same", activation="relu", name="wide")(x)
-        y = L.ReLU()(L.Add()([x, BatchNorm()(L.Conv2D(4, 1)(y))]))
+        y = join(x, BatchNorm()(L.Conv2D(4, 1)(y)))
         return [L.Conv2D(2, 1, 2)(y), L.Conv2D(3, 1, 1 if other_reader else 2, "same")(y)]
 
     result = rewritten(graph((size, size, 4), connect))

@@ -41,7 +41,7 @@ class _Sizes(tuple[Any, ...]):
 
 
 def _shape(tensor: tf.Tensor) -> Any:
-    """Stands in for `Tensor.shape`. Only the user's code gets `_Sizes`."""
+    """Stands in for `Tensor.shape` and `get_shape`. Only the user's code gets `_Sizes`."""
     shape, frame = _STATIC_SHAPE(tensor), inspect.currentframe()
     if ACTIVE.get() is None or shape.is_fully_defined() or not (frame and frame.f_back):
         return shape
@@ -61,7 +61,8 @@ class TensorFlowTracer(Tracer):
         # So that a `@tf.function` inside adds its ops to this graph.
         tf.config.run_functions_eagerly(True)
         try:
-            with self.graph.as_default(), standing_in([(tf.Tensor, {"shape": property(_shape)})]):
+            shapes = {"shape": property(_shape), "get_shape": _shape}
+            with self.graph.as_default(), standing_in([(tf.Tensor, shapes)]):
                 yield
         except tf.errors.OperatorNotAllowedInGraphError as error:
             raise Unreadable(Obstacle.BRANCH) from error
