@@ -11,13 +11,18 @@ from tensorflow.python.framework.convert_to_constants import (
 from ..divisions import keep_divisions
 from ..precision import to_float32
 from ..tracing import flattened, make_constant
+from .control_flow import refuse_control_flow
 
 GraphDef: TypeAlias = Any
 ConcreteFunction: TypeAlias = Any
 # The keys and values of each lookup table, by the name of the node that holds it.
 Tables: TypeAlias = dict[str, tuple[np.ndarray, np.ndarray]]
 # An op, which of its inputs, the op that makes that input, and the attribute with its dtype.
-_LOOSE_PATTERNS = {"Cast": (0, "Greater", "SrcT"), "Reshape": (1, "Pack", "Tshape")}
+_LOOSE_PATTERNS = {
+    "Cast": (0, "Greater", "SrcT"),
+    "Reshape": (1, "Pack", "Tshape"),
+    "MatrixSetDiagV3": (0, "Fill", "T"),
+}
 
 
 def _frozen(function: ConcreteFunction) -> GraphDef:
@@ -51,9 +56,13 @@ def _bind_tables(graph_def: GraphDef, function: ConcreteFunction) -> Tables:
     return tables
 
 
+def _shapes(graph: tf.Graph, *kinds: str) -> dict[str, tf.TensorShape]:
+    return {op.name: op.outputs[0].shape for op in graph.get_operations() if op.type in kinds}
+
+
 def _fix_reshapes(graph_def: GraphDef, graph: tf.Graph) -> None:
     """Give each Reshape with one free axis a constant target, which needs no shape ops."""
-    shapes = {op.name: op.outputs[0].shape for op in graph.get_operations() if op.type == "Reshape"}
+    shapes = _shapes(graph, "Reshape")
     for node in list(graph_def.node):
         shape = shapes.get(node.name)
         if shape and shape.as_list().count(None) == 1 and 0 not in shape:
@@ -63,11 +72,21 @@ def _fix_reshapes(graph_def: GraphDef, graph: tf.Graph) -> None:
             node.input[1] = target.name
 
 
-def _hide_from_rewriters(graph_def: GraphDef) -> None:
-    """Put an Identity into two patterns that tf2onnx matches too loosely.
+def _keep_shapes(graph_def: GraphDef, graph: tf.Graph) -> None:
+    """For these ops only the Python code that made them knows the shape of the result."""
+    shapes = _shapes(graph, "DenseBincount", "LookupTableFindV2", "SparseToDense")
+    for node in graph_def.node:
+        if node.name in shapes:
+            node.attr["_output_shapes"].list.ClearField("shape")
+            node.attr["_output_shapes"].list.shape.append(shapes[node.name].as_proto())
 
-    It takes `x * (limit > x)` for a ReLU with a threshold, as it does `x * (x > limit)`. And it
-    takes a reshape to (the rows of any other tensor, -1) for a Flatten.
+
+def _hide_from_rewriters(graph_def: GraphDef) -> None:
+    """Put an Identity into the patterns that tf2onnx matches too loosely.
+
+    It takes `x * (limit > x)` for a ReLU with a threshold, as it does `x * (x > limit)`. It takes
+    a reshape to (the rows of any other tensor, -1) for a Flatten. And its identity matrices come in
+    dtypes that onnxruntime lacks.
     """
     # Inside a function, an input also names which output of its node it is.
     functions = [(function.node_def, ":output:0") for function in graph_def.library.function]
@@ -92,5 +111,7 @@ def prepare(
     lowered = to_float32(graph_def, ["float16", "bfloat16"])
     keep_divisions(graph_def)
     graph_def = flattened(graph_def, fed, fetched)
+    refuse_control_flow(graph_def)
+    _keep_shapes(graph_def, function.graph)
     _hide_from_rewriters(graph_def)
     return graph_def, tables, lowered

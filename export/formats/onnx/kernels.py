@@ -40,10 +40,10 @@ def _kernels(opset: int) -> dict[tuple[str, str], set[str]]:
     return dict(table)
 
 
-def _cast(value: ir.Value, dtype: Type) -> ir.Node:
-    cast = ir.node("Cast", [value], {"to": int(dtype)})
-    cast.outputs[0].dtype, cast.outputs[0].shape = dtype, value.shape
-    return cast
+def _cast(value: ir.Value, dtype: Type, name: str) -> ir.Node:
+    """Left to itself, each loop's body would give its new values the same names."""
+    result = ir.Value(name=name, type=ir.TensorType(dtype), shape=value.shape)
+    return ir.node("Cast", [value], {"to": int(dtype)}, outputs=[result])
 
 
 def _parameters(formal: list[onnx.defs.OpSchema.FormalParameter], count: int) -> list[str]:
@@ -66,13 +66,13 @@ def _fit(node: ir.Node, opset: int) -> set[Type]:
             raise Inexpressible(node, cause)
         if dtype != value.dtype:
             chosen[parameter] = value.dtype, dtype
-            node.prepend(cast := _cast(value, dtype))
+            node.prepend(cast := _cast(value, dtype, f"{node.outputs[0].name}/input_{index}"))
             node.replace_input_with(index, cast.outputs[0])
     for result, parameter in zip(
         node.outputs, _parameters(schema.outputs, len(node.outputs)), strict=True
     ):
         if parameter in chosen:
-            cast = _cast(result, chosen[parameter][0])
+            cast = _cast(result, chosen[parameter][0], f"{result.name}/own_dtype")
             result.dtype = chosen[parameter][1]
             result.replace_all_uses_with(cast.outputs[0], replace_graph_outputs=True)
             cast.replace_input_with(0, result)

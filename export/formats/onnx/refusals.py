@@ -1,7 +1,7 @@
 """Say which layer ONNX cannot express, why, and what to do about it."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -10,11 +10,11 @@ import onnx_ir as ir
 import tensorflow as tf
 
 from keras_bn import InputError
-from keras_bn.graph import standing_in, walk
 
 from ...errors import gist
 from ...model import Inputs
-from ..tracing import concrete, inner_functions_inlined, run_with
+from ..origins import origins
+from ..tracing import inner_functions_inlined, run_with
 from .runtime import RUNTIME_ERRORS
 
 # The type of a node whose conversion failed. Its attributes give the `op` and the `cause`.
@@ -58,34 +58,13 @@ def refuse_unconverted(graph: ir.Graph) -> None:
 
 
 def _makers(model: keras.Model, inputs: Inputs) -> dict[str, str]:
-    """Trace the model again, and note the innermost layer or operation behind each op's name."""
-    makers: dict[str, str] = {}
-
-    def noting(call: Callable[..., Any], title: str) -> Callable[..., Any]:
-        def noted(*args: Any, **kwargs: Any) -> Any:
-            graph = tf.compat.v1.get_default_graph()
-            before = graph.version
-            result = call(*args, **kwargs)
-            for made in graph.get_operations()[before:]:
-                makers.setdefault(made.name, title)
-            return result
-
-        return noted
-
-    titles = []
-    for path, layer in walk(model):
-        kind = "Model" if layer is model else "Layer"
-        titles.append((layer, f"{kind} {path!r} ({type(layer).__name__})"))
-        bare = [op for op in getattr(layer, "operations", ()) if not isinstance(op, keras.Layer)]
-        titles += [(op, f"The operation {type(op).__name__} in {path!r}") for op in bare]
-    changes = [(target, {"call": noting(target.call, title)}) for target, title in titles]
+    """The layer behind each op's name, from another trace."""
 
     def function(*x: tf.Tensor) -> Any:
         return run_with(model, inputs.pack(x), lambda variable: variable.value)
 
-    with standing_in(changes), inner_functions_inlined():
-        concrete(model, function, *(port.spec for port in inputs.ports))
-    return makers
+    with inner_functions_inlined():
+        return origins(model, function, *(port.spec for port in inputs.ports)).ops
 
 
 def _downstream(node: ir.Node | None) -> Iterator[str]:

@@ -70,6 +70,11 @@ def _shift(call: Call, x: Tensor, y: Tensor) -> Tensor:
     return ((x ^ flip).cast(unsigned) >> distance).cast(x.dtype) ^ flip
 
 
+def _cross(_: Call, x: Tensor, y: Tensor) -> Tensor:
+    ahead, behind = [1, 2, 0], [2, 0, 1]
+    return x.at(ahead, -1) * y.at(behind, -1) - x.at(behind, -1) * y.at(ahead, -1)
+
+
 def _add_n(_: Call, first: Tensor, *others: Tensor) -> Tensor | None:
     return None if first.is_float else sum(others, first)
 
@@ -77,6 +82,7 @@ def _add_n(_: Call, first: Tensor, *others: Tensor) -> Tensor | None:
 BUILDERS: dict[str, Builder] = {
     "AddN": _add_n,
     "ClipByValue": lambda _, x, low, high: x.clipped(low, high),
+    "Cross": _cross,
     "DivNoNan": lambda _, x, y: _zero_where_zero(y, x / y),
     "FloorDiv": _floor_div,
     "FloorMod": _floor_mod,

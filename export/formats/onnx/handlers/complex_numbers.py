@@ -90,4 +90,5 @@ BUILDERS: dict[str, Builder] = {
     "Mul": _product,
     "Real": lambda _, z: parts(z)[0],
     "RealDiv": _product,
+    "Shape": lambda call, z: op("Shape", parts(z)[0]).cast(call.output().dtype),
 }

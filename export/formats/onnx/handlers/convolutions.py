@@ -1,8 +1,9 @@
-"""Transposed convolutions, and the patches that a convolution would read."""
+"""Ops that slide a window over an image."""
 
 import numpy as np
+from onnx import TensorProto
 
-from .tensors import Builder, Call, Tensor, arange, op, vector
+from .tensors import Builder, Call, Tensor, Unsupported, arange, op, vector
 
 
 def _conv_transpose(call: Call, sizes: Tensor, kernel: Tensor, x: Tensor, *bias: Tensor) -> Tensor:
@@ -60,8 +61,21 @@ def _patches(call: Call, images: Tensor) -> Tensor:
     return images.transposed(0, 1, 3, 2, 4, 5).reshaped(rows, counts[1], counts[2], depth)
 
 
+def _max_pool(call: Call, x: Tensor) -> None:
+    """tf2onnx pools integers as float32, and hands every other reader of `x` those floats too."""
+    if x.is_float:
+        return
+    if x.dtype.itemsize > 4:
+        raise Unsupported("onnxruntime cannot pool 64-bit integers")
+    graph, result = call.graph, call.output().name
+    graph.replace_input(call.node, x.name, x.cast("float64").name)
+    graph.insert_new_node_on_output("Cast", result, to=graph.get_dtype(result))
+    graph.set_dtype(result, TensorProto.DOUBLE)
+
+
 BUILDERS: dict[str, Builder] = {
     "Conv2DBackpropInput": _conv_transpose,
     "Conv3DBackpropInputV2": _conv_transpose,
     "ExtractImagePatches": _patches,
+    "MaxPool": _max_pool,
 }

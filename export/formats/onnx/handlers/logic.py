@@ -21,6 +21,13 @@ def _equal(_: Call, x: Tensor, y: Tensor) -> Tensor:
     raise Unsupported("ONNX can compare strings with constants only")
 
 
+def _less(call: Call, x: Tensor, y: Tensor) -> Tensor:
+    """A loop's counter, an int32 input of its condition, will be made int64 by tf2onnx."""
+    if x.dtype == "int32" and call.node.inputs[0].is_graph_input():
+        return x.cast("int64") < y.cast("int64")
+    return x < y
+
+
 def _select(_: Call, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     """The older of TensorFlow's two ops, in which a vector chooses whole rows."""
     if condition.rank == 1 and x.rank > 1:
@@ -46,7 +53,7 @@ BUILDERS: dict[str, Builder] = {
     "Bitcast": _bitcast,
     "Equal": _equal,
     "Greater": lambda _, x, y: x > y,
-    "Less": lambda _, x, y: x < y,
+    "Less": _less,
     "NotEqual": lambda call, x, y: ~_equal(call, x, y),
     "Select": _select,
     "SelectV2": lambda _, condition, x, y: where(condition, x, y),

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from .tensors import Builder, Call, Tensor, op, op_outputs, vector, where
+from .tensors import Builder, Call, Tensor, arange, op, op_outputs, vector, where
 
 
 def _top_k(call: Call, x: Tensor, k: Tensor) -> list[Tensor]:
@@ -18,6 +18,31 @@ def _arg_extreme(call: Call, x: Tensor, axis: Tensor) -> Tensor:
     if x.is_float:
         x = where(op("IsNaN", x), -math.inf if call.kind == "ArgMax" else math.inf, x)
     return op(call.kind, x, axis=axis.fixed("axis"), keepdims=0).cast(call.output().dtype)
+
+
+def _unique(call: Call, x: Tensor) -> list[Tensor]:
+    values, _, places, counts = op_outputs("Unique", 4, x, sorted=0)
+    dtype = call.output(1).dtype
+    return [values, places.cast(dtype), counts.cast(dtype)][: len(call.node.output)]
+
+
+def _greedy_ctc(call: Call, scores: Tensor, lengths: Tensor) -> list[Tensor]:
+    """The best class of each step as a sparse matrix. tf2onnx takes the last class for blank."""
+    scores, blank = scores.transposed(1, 0, 2), call.attribute("blank_index")
+    best = op("ArgMax", scores, axis=2, keepdims=0)
+    read = arange(scores.size(1)) < lengths.cast("int64").expanded(1)
+    kept = read & ~best.equals(scores.size(2) + blank if blank < 0 else blank)
+    if call.attribute("merge_repeated"):
+        kept = kept & ~best.equals(op("Pad", best, [0, 1, 0, 0], -1).part(0, -1, 1))
+    counts = op("CumSum", kept.cast("int64"), np.int64(1))
+    steps = op("NonZero", kept).transposed(1, 0)
+    columns = op("GatherND", counts, steps).expanded(1) - 1
+    return [
+        op("Concat", steps.part(0, 1, 1), columns, axis=1),
+        op("GatherND", best, steps),
+        vector(best, scores.size(0), op("ReduceMax", counts)),
+        -where(read, op("ReduceMax", scores, [2], keepdims=0), 0).summed(keepdims=True),
+    ]
 
 
 def _in_top_k(_: Call, scores: Tensor, targets: Tensor, k: Tensor) -> Tensor:
@@ -59,8 +84,11 @@ BUILDERS: dict[str, Builder] = {
     "ArgMax": _arg_extreme,
     "ArgMin": _arg_extreme,
     "Bucketize": _bucketize,
+    "CTCGreedyDecoder": _greedy_ctc,
     "InTopKV2": _in_top_k,
     "LowerBound": _search_sorted,
     "TopKV2": _top_k,
+    "Unique": _unique,
+    "UniqueWithCounts": _unique,
     "UpperBound": _search_sorted,
 }

@@ -136,13 +136,21 @@ def _bilinear(call: Call, images: Tensor, size: Tensor) -> Tensor:
     if (size.value is None or _factors(images, size)) and call.attribute("half_pixel_centers"):
         return _enlarged(images.cast("float32"), size, "linear", "half_pixel")
 
-    def taps(axis: int, length: Tensor) -> Taps:
-        centres = _centres(call, length, size, axis)
-        before = op("Floor", centres)
-        pixels = op("Concat", before, op("Ceil", centres), axis=1)
-        return pixels, op("Concat", 1 - (centres - before), centres - before, axis=1)
+    def neighbours(axis: int) -> tuple[list[Tensor], Tensor]:
+        length = images.size(axis + 1)
+        centres = _centres(call, length.cast("float32"), size, axis)
+        before, after = op("Floor", centres), op("Ceil", centres)
+        pixels = [x.cast("int64").clipped(0, length - 1).reshaped(-1) for x in (before, after)]
+        return pixels, centres - before
 
-    return _resampled(images, taps)
+    def between(pair: list[Tensor], share: Tensor) -> Tensor:
+        """In TensorFlow's order, so that an image cast back to integers keeps every value."""
+        return pair[0] + (pair[1] - pair[0]) * share
+
+    (rows, down), (columns, across) = neighbours(0), neighbours(1)
+    lines = [images.at(row, 1).cast("float32") for row in rows]
+    mixed = [between([line.at(column, 2) for column in columns], across) for line in lines]
+    return between(mixed, down.expanded(1))
 
 
 def _bicubic(call: Call, images: Tensor, size: Tensor) -> Tensor:
@@ -185,7 +193,13 @@ def _nearest(call: Call, images: Tensor, size: Tensor) -> Tensor:
     return images
 
 
+def _crop_and_resize(call: Call, images: Tensor, *_: Tensor) -> None:
+    """The result is float32, where tf2onnx would keep the dtype of the images."""
+    call.graph.replace_input(call.node, images.name, images.cast("float32").name)
+
+
 BUILDERS: dict[str, Builder] = {
+    "CropAndResize": _crop_and_resize,
     "ResizeArea": _area,
     "ResizeBicubic": _bicubic,
     "ResizeBilinear": _bilinear,

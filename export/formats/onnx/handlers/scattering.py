@@ -59,7 +59,11 @@ def _segments(reduction: str, _: Call, x: Tensor, ids: Tensor, count: Tensor) ->
     inner = op("Shape", x, start=ids.rank)
     start = op("Expand", _neutral(reduction, x), vector(x, count + 1, _product(inner)))
     rows = where(ids < 0, count, ids)
-    merged = _scatter_rows(start, rows, op("Flatten", x, axis=ids.rank), reduction)
+    updates = op("Flatten", x, axis=ids.rank)
+    merged = _scatter_rows(start, rows, updates, reduction)
+    if x.is_float and reduction in ("max", "min"):
+        # Those pass over NaN, where TensorFlow returns it.
+        merged = _scatter_rows(merged, rows, where(op("IsNaN", updates), updates, 0), "add")
     return merged.part(0, -1, 0).reshaped(count, inner)
 
 
@@ -86,11 +90,16 @@ def _bincount(call: Call, x: Tensor, size: Tensor, weights: Tensor) -> Tensor:
     return counts.part(0, -1, -1)
 
 
+def _invert_permutation(_: Call, x: Tensor) -> Tensor:
+    return op("ScatterElements", x, x, arange(x.size(0)).cast(x.dtype))
+
+
 _REDUCTIONS = {"Sum": "add", "Prod": "mul", "Max": "max", "Min": "min"}
 _UPDATES = {"Update": "none", "Add": "add", "Max": "max", "Min": "min"}
 BUILDERS: dict[str, Builder] = {
     "Bincount": _bincount,
     "DenseBincount": _bincount,
+    "InvertPermutation": _invert_permutation,
     "OneHot": _one_hot,
     "ScatterNd": _scatter_into_zeros,
     "TensorScatterSub": lambda call, x, at, updates: _scatter("add", call, x, at, -updates),

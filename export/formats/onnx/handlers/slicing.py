@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .tensors import END, Builder, Call, Tensor, arange, op, op_outputs, vector, where
+from .tensors import END, Builder, Call, Tensor, Unsupported, arange, op, op_outputs, vector, where
 
 
 def _strided_slice(call: Call, x: Tensor, begin: Tensor, end: Tensor, strides: Tensor) -> Tensor:
@@ -83,23 +83,62 @@ def _reverse(_: Call, x: Tensor, axes: Tensor) -> Tensor:
     return x.reversed(*along) if (along := axes.fixed("axis")) else x
 
 
+def _roll(_: Call, x: Tensor, shifts: Tensor, axes: Tensor) -> Tensor:
+    shifts = vector(x, shifts)
+    for index, axis in enumerate(np.ravel(axes.fixed("axis")).tolist()):
+        cut = -shifts.at(index) % op("Max", x.size(axis), 1)
+        x = op("Concat", x.part(cut, END, axis), x.part(0, cut, axis), axis=axis)
+    return x
+
+
+def _update_slice(_: Call, x: Tensor, update: Tensor, starts: Tensor) -> Tensor:
+    """A block that would stick out is moved back inside."""
+    room = op("Shape", x) - op("Shape", update)
+    before = starts.cast("int64").clipped(0, room)
+    pads = vector(x, before, room - before)
+    block = op("Pad", op("Expand", np.True_, op("Shape", update)), pads)
+    return where(block, op("Pad", update, pads), x)
+
+
+def _broadcast_shape(_: Call, first: Tensor, second: Tensor) -> Tensor:
+    rank = op("Max", first.size(0), second.size(0))
+    a, b = (op("Pad", x, vector(x, rank - x.size(0), 0), 1) for x in (first, second))
+    return where(a.equals(1), b, a)
+
+
+def _diagonals(x: Tensor) -> Tensor:
+    """For each place in a matrix, how far it is above the main diagonal."""
+    return arange(x.size(-1)) - arange(x.size(-2)).expanded(1)
+
+
+def _set_diagonal(_: Call, x: Tensor, values: Tensor, k: Tensor) -> Tensor:
+    if values.rank == x.rank:
+        raise Unsupported("only one diagonal can be set at a time")
+    places = op("Min", arange(x.size(-1)), arange(x.size(-2)).expanded(1), values.size(-1) - 1)
+    return where(_diagonals(x).equals(vector(x, k).at(0)), values.at(places, axis=-1), x)
+
+
 def _band_part(_: Call, x: Tensor, below: Tensor, above: Tensor) -> Tensor:
     """A negative limit keeps that whole side of the diagonal."""
-    offset = arange(x.size(-1)) - arange(x.size(-2)).expanded(1)
+    offset = _diagonals(x)
     below, above = below.cast("int64"), above.cast("int64")
     inside = ((below < 0) | (-offset <= below)) & ((above < 0) | (offset <= above))
     return where(inside, x, np.zeros((), x.dtype))
 
 
 BUILDERS: dict[str, Builder] = {
+    "BroadcastArgs": _broadcast_shape,
     "MatrixBandPart": _band_part,
+    "MatrixSetDiagV3": _set_diagonal,
     "MirrorPad": _mirror_pad,
     # tf2onnx pads integers as float32.
     "Pad": lambda _, x, paddings: op("Pad", x, _pads(paddings)),
     "PadV2": lambda _, x, paddings, value: op("Pad", x, _pads(paddings), value),
     "Reshape": _reshape,
     "ReverseV2": _reverse,
+    "Roll": _roll,
     "Slice": _slice,
     "SplitV": _split,
     "StridedSlice": _strided_slice,
+    "XlaDynamicUpdateSlice": _update_slice,
 }

@@ -201,19 +201,20 @@ class Call:
 
 
 def op_outputs(kind: str, count: int, *inputs: Operand, **attributes: Any) -> list[Tensor]:
-    """Add a node. A Python number gets the last tensor's dtype, and a list of them is int64."""
-    last = [x for x in inputs if isinstance(x, Tensor)][-1]
+    """Add a node. A Python number gets the dtype of the data, and a list of them is int64."""
+    # The first tensor, unless that is a condition.
+    data = min((x for x in inputs if isinstance(x, Tensor)), key=lambda x: x.dtype == bool)
 
     def tensor(x: Operand) -> Tensor:
         if isinstance(x, Tensor):
             return x
         if isinstance(x, np.ndarray | np.generic):
-            return last.constant(x, x.dtype)
-        return last.constant(x, "int64" if isinstance(x, Sequence) else None)
+            return data.constant(x, x.dtype)
+        return data.constant(x, "int64" if isinstance(x, Sequence) else None)
 
     names = [tensor(x).name for x in inputs]
-    node = last.graph.make_node(kind, names, attr=attributes, output_count=count)
-    return [Tensor(last.graph, name) for name in node.output]
+    node = data.graph.make_node(kind, names, attr=attributes, output_count=count)
+    return [Tensor(data.graph, name) for name in node.output]
 
 
 def op(kind: str, *inputs: Operand, **attributes: Any) -> Tensor:
