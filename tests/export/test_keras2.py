@@ -344,6 +344,9 @@ def test_custom_layers(library, tmp_path, monkeypatch, command, refused):
     paths = [save_as(name, old, tmp_path) for name in ("m.h5", "m.keras")]
     for path in paths:
         refused(path, says=["'Gain'", "--import MODULE"])
+    exec(module.read_text(), scope)
+    with keras.saving.custom_object_scope({"Gain": scope["Gain"]}):
+        assert_translates(old, paths[1])
     try:
         assert command("inspect", paths[0], "--import", module)[0] in (0, 1)
         for path in paths:

@@ -60,7 +60,7 @@ def with_state(x):
 STEPS = {"return_sequences": True}
 MODELS = {
     "augmentation": lambda: chain((8, 8, 3), L.RandomRotation(0.1), L.Conv2D(2, 3), BatchNorm()),
-    "free sizes": lambda: chain((None, None, 3), L.Conv2D(2, 3, 2, "same"), L.UpSampling2D()),
+    "free sizes": lambda: chain((None, None, 3), L.Conv2D(2, 3, 2, "same"), L.UpSampling2D((3, 2))),
     "3D pools": lambda: chain((5, 4, 6, 2), L.MaxPooling3D(2, 1), L.AveragePooling3D(3, 2, "same")),
     "lookup": lambda: chain((3,), L.IntegerLookup(vocabulary=[3, 1]), dtype="int64"),
     "masked": lambda: chain((None, 4), L.Masking(), L.Bidirectional(L.GRU(3, **STEPS))),

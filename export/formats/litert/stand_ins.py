@@ -16,8 +16,12 @@ def builtin_stand_ins(layer: keras.Layer, *, unrolled: bool) -> dict[str, Any]:
         return builtin_loop(layer, unrolled=unrolled)
     if type(layer) is layers.IntegerLookup:
         return {"lookup_table": _by_comparison(layer.lookup_table)}
+    if getattr(layer, "data_format", None) != "channels_last":
+        return {}
+    if type(layer) is layers.UpSampling2D and layer.interpolation == "nearest":
+        return {"call": lambda inputs: _enlarged(inputs, layer.size)}
     pools = {layers.MaxPooling3D: ops.max_pool, layers.AveragePooling3D: ops.average_pool}
-    if type(layer) in pools and layer.data_format == "channels_last":
+    if type(layer) in pools:
         return {"call": lambda inputs: _in_two_passes(layer, pools[type(layer)], inputs)}
     return {}
 
@@ -33,6 +37,12 @@ def _by_comparison(table: tf.lookup.StaticHashTable) -> SimpleNamespace:
         return tf.gather(tf.constant([table.default_value.numpy(), *values], tf.int64), place)
 
     return SimpleNamespace(lookup=lookup, size=lambda: tf.constant(len(keys), tf.int64))
+
+
+def _enlarged(x: tf.Tensor, factors: tuple[int, int]) -> tf.Tensor:
+    """One op, where Keras's six are slow and lose the shape if the batch is free."""
+    sizes = [size * factor for size, factor in zip(ops.shape(x)[1:3], factors, strict=True)]
+    return tf.image.resize(x, sizes, "nearest")
 
 
 def _in_two_passes(layer: keras.Layer, pool: Any, x: tf.Tensor) -> tf.Tensor:

@@ -25,7 +25,7 @@ _COMPUTING = re.compile(
 
 
 def read(stored: Stored, *, safe_mode: bool) -> tf_keras.Model:
-    custom = _custom_objects()
+    custom = _custom_objects(stored.config)
     if safe_mode:
         for item in dicts(stored.config):
             if code := _code_in(item, custom):
@@ -47,9 +47,13 @@ def read(stored: Stored, *, safe_mode: bool) -> tf_keras.Model:
         return model
 
 
-def _custom_objects() -> dict[str, Any]:
-    """What the user has registered with either Keras."""
-    registered = keras.saving.get_custom_objects() | tf_keras.saving.get_custom_objects()
+def _custom_objects(config: Config) -> dict[str, Any]:
+    """What the user has registered with either Keras. A scope can only be asked name by name."""
+    names = {value for item in dicts(config) for value in item.values() if isinstance(value, str)}
+    registered = {}
+    for library in (keras.saving, tf_keras.saving):
+        found = {name: library.get_registered_object(name) for name in names}
+        registered |= library.get_custom_objects() | {k: v for k, v in found.items() if v}
     return _CUSTOMARY | {
         name: as_keras_2_class(value)
         if isinstance(value, type) and issubclass(value, keras.Layer)
