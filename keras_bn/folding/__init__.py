@@ -1,7 +1,6 @@
 """Move each BN along the graph until layers absorb it."""
 
-from ..graph import channel_axis
-from .driver import Folding, fold, fold_graph, hidden_outcomes, outcomes
+from .driver import Folding, fold, outcomes
 from .report import Block, FoldReport, FoldResult, Outcome
 from .rules.batch_norms import check_state, layer_state
 
@@ -11,11 +10,8 @@ __all__ = [
     "FoldResult",
     "Folding",
     "Outcome",
-    "channel_axis",
     "check_state",
     "fold",
-    "fold_graph",
-    "hidden_outcomes",
     "layer_state",
     "outcomes",
 ]

@@ -51,7 +51,7 @@ def fold(model: keras.Model, inputs: Any = None) -> FoldResult:
 
 def outcomes(model: keras.Model, inputs: Any = None) -> tuple[Outcome, ...]:
     """What `fold(model, inputs)` would report of each BN, sound or not, without a new model."""
-    return _folded_graph(model, inputs)[1]
+    return _read_and_fold(model, inputs)[1]
 
 
 class Folding:
@@ -62,7 +62,7 @@ class Folding:
         for path, layer in batch_norms(model).items():
             check_state(path, layer)
         self.source = model
-        self.graph, self.outcomes = _folded_graph(model, inputs)
+        self.graph, self.outcomes = _read_and_fold(model, inputs)
 
     def rewrite(self, rewrites: Iterable[Callable[[Graph], None]]) -> None:
         """Apply each of `rewrites` in turn. A failure names the one that caused it."""
@@ -86,19 +86,19 @@ class Folding:
         return FoldResult(folded, FoldReport(self.outcomes, tuple(shared)))
 
 
-def _folded_graph(model: keras.Model, inputs: Any) -> tuple[Graph | None, tuple[Outcome, ...]]:
+def _read_and_fold(model: keras.Model, inputs: Any) -> tuple[Graph | None, tuple[Outcome, ...]]:
     """The graph is None for a subclassed model that has no BN or cannot be read."""
     if not has_graph(model) and not batch_norms(model):
         return None, ()
     try:
         graph = read_whole(model, inputs)
     except Unreadable as unreadable:
-        return None, tuple(hidden_outcomes(model, model.name, "", unreadable.obstacle))
-    return graph, fold_graph(graph)
+        return None, tuple(_hidden_outcomes(model, model.name, "", unreadable.obstacle))
+    return graph, _fold_graph(graph)
 
 
-def hidden_outcomes(
-    layer: Any, path: str, prefix: str, obstacle: Obstacle | None = None
+def _hidden_outcomes(
+    layer: Any, path: str, prefix: str, obstacle: Obstacle | None
 ) -> list[Outcome]:
     """The BNs inside a layer or model whose `call` was not read."""
     if not isinstance(layer, keras.Layer):
@@ -114,7 +114,7 @@ def _block(direction: str, reason: Reason, path: str) -> Block:
     return Block(direction, reason.value, path, REMEDIES[reason])
 
 
-def fold_graph(graph: Graph) -> tuple[Outcome, ...]:
+def _fold_graph(graph: Graph) -> tuple[Outcome, ...]:
     """Fold in place, and say what became of each BN."""
     nodes = list(graph)
     for node in nodes:
@@ -132,7 +132,7 @@ def fold_graph(graph: Graph) -> tuple[Outcome, ...]:
         if node in folder.blocks:
             found.append(folder.outcome(node))
         else:
-            found += hidden_outcomes(node.operation, node.path, f"{node.path}/", node.obstacle)
+            found += _hidden_outcomes(node.operation, node.path, f"{node.path}/", node.obstacle)
     return tuple(found)
 
 

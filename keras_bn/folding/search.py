@@ -98,7 +98,7 @@ def backward(bn: Node) -> Plan:
                 raise Refusal(Reason.NO_RULE)
             affine, *others = wanted[node.outputs[0]]
             result = rule_for(node.operation).backward(node, affine)
-            if len(others) + 1 < len(node.outputs[0].uses) or not all(map(affine.same, others)):
+            if len(others) + 1 < len(node.outputs[0].readers) or not all(map(affine.same, others)):
                 raise Refusal(Reason.SHARED_OUTPUT)
             if isinstance(result, Edit):
                 search.absorb(node, result)
@@ -117,7 +117,7 @@ def forward(bns: list[Node]) -> Plan:
 
     def carry(value: Value, affine: Affine) -> None:
         carried[value] = affine
-        for user in value.uses:
+        for user in value.readers:
             search.push(user)
 
     for bn in bns:

@@ -29,6 +29,15 @@ class Value:
     uses: list["Node"] = field(default_factory=list)
     masked: bool = False
 
+    @property
+    def readers(self) -> list["Node"]:
+        """The uses that see its numbers, not only its shape."""
+        return [
+            node
+            for node in self.uses
+            if not (isinstance(node.operation, SingleOp) and node.operation.reads_only_shapes)
+        ]
+
 
 @dataclass(frozen=True)
 class Slot:
@@ -59,6 +68,8 @@ class LeaveTime:
 
 class SingleOp(keras.Layer):
     """A layer of ours that only wraps an op of the backend. It makes and keeps no mask."""
+
+    reads_only_shapes = False
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> None:
         """Drop a mask as the op would, without Keras's warning."""

@@ -107,7 +107,7 @@ def _only_casts(node: Node) -> bool:
         return bool(np.all(layer.scale == 1) and np.all(layer.offset == 0))
     if type(layer) is layers.Activation:
         return layer.activation is keras.activations.linear
-    return is_operation(layer, "Cast")
+    return is_operation(layer, "Cast", "Copy")
 
 
 def _gets_floats(node: Node) -> bool:

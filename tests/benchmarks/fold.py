@@ -1,20 +1,17 @@
-"""What folds and how fast, and the bias map: python -m tests.benchmarks.fold [size bias_map]"""
+"""What folds, in what time and memory: python -m tests.benchmarks.fold [size memory]"""
 
+import re
 import sys
-import tempfile
 import time
 from pathlib import Path
 
 import keras
-import numpy as np
 from keras import layers as L
 
 from keras_bn import fold
 from keras_bn.graph.structure import building
-from keras_bn_export import export
-from tests.benchmarks.networks import RUNTIMES, build, data
-from tests.benchmarks.timing import header, race, row, times
-from tests.support import assert_same_outputs, chain, randomised
+from tests.benchmarks.timing import header, row, times
+from tests.support import chain, graph, randomised
 
 APPLICATIONS = [
     "ResNet50",
@@ -34,58 +31,65 @@ def timed_fold(model):
     return len(report.batch_norms), len(report.kept), time.perf_counter() - start
 
 
+class Block(keras.Layer):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.bn = L.Conv2D(8, 3, padding="same"), L.BatchNormalization()
+
+    def call(self, x):
+        return keras.ops.relu(x + self.bn(self.conv(keras.ops.relu(x))))
+
+
+def deep(count):
+    kinds = (lambda: L.Dense(16, "relu"), L.BatchNormalization)
+    return chain((16,), *(kinds[i % 2]() for i in range(count)))
+
+
+def wide(count):
+    return graph((16,), lambda x: [L.BatchNormalization()(L.Dense(2)(x)) for _ in range(count)])
+
+
+def blocks(count):
+    return chain((8, 8, 8), *(Block() for _ in range(count)))
+
+
 def size():
     header("Folding", "Model", "BNs", "Kept", "Seconds")
     for name in APPLICATIONS:
         row(name, *timed_fold(randomised(getattr(keras.applications, name)(weights=None))))
-    for count in (100, 250, 500, 1000):
-        with building(count):
-            kinds = (lambda: L.Dense(16, "relu"), L.BatchNormalization)
-            model = chain((16,), *(kinds[i % 2]() for i in range(count)))
-        row(f"{count} layers", *timed_fold(model))
+    kinds = [(deep, 100, "layers"), (wide, 6, "output heads"), (blocks, 10, "custom blocks")]
+    for make, usual, parts in kinds:
+        for count in (usual, 10 * usual):
+            with building(count):
+                model = make(count)
+            row(f"{count} {parts}", *timed_fold(model))
 
 
-def with_bias_maps(model):
-    """Each BN before a padded convolution as a scaled kernel and a constant added after it."""
-    x = image = keras.Input(model.input_shape[1:])
-    pending = []
-    for layer in model.layers:
-        if isinstance(layer, L.BatchNormalization):
-            pending = [layer]
-        elif isinstance(layer, L.Conv2D) and pending:
-            zero = np.zeros((1, *x.shape[1:]), "float32")
-            shift = pending[0](zero)
-            scale = (pending.pop()(zero + 1) - shift)[0, 0, 0, :, None]
-            conv = L.Conv2D(layer.filters, 3, padding="same", use_bias=False)
-            x = L.ReLU()(conv(x) + np.array(layer.convolution_op(shift, layer.kernel) + layer.bias))
-            conv.kernel.assign(layer.kernel * scale)
-        else:
-            x = layer(x)
-    return keras.Model(image, x)
+def megabytes(field):
+    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1e3
 
 
-def bias_map():
-    header(
-        "Bias maps against kept BNs in the CNN, ms",
-        "Runtime",
-        "Batch",
-        "Kept",
-        "Maps",
-        "Maps' speed",
-    )
-    kept = fold(build("CNN")).model
-    models = {"kept": kept, "maps": with_bias_maps(kept)}
-    assert_same_outputs(*(model(data(kept, 2)) for model in models.values()))
-    with tempfile.TemporaryDirectory() as scratch:
-        for name, model in models.items():
-            export(model, Path(scratch) / name)
-        for runtime, opener in RUNTIMES.items():
-            runners = {name: opener(Path(scratch) / name) for name in models}
-            for batch in (1, 64):
-                ms = race({name: on(data(kept, batch)) for name, on in runners.items()})
-                row(runtime, batch, ms["kept"], ms["maps"], times(ms["kept"] / ms["maps"]))
+def memory():
+    """Needs Linux, where a process can reset its peak."""
+    header("Memory for folding", "Model", "Weights, MB", "Extra at the peak")
+    norm = L.BatchNormalization
+    models = {
+        "Embedding": lambda: chain((5,), L.Embedding(100_000, 250), dtype="int32"),
+        "Embedding, BN": lambda: chain((5,), L.Embedding(100_000, 250), norm(), dtype="int32"),
+        "BN, Dense, BN": lambda: chain((5000,), norm(), L.Dense(5000), norm()),
+        "Ten of Dense, BN": lambda: chain(
+            (1600,), *(layer for _ in range(10) for layer in (L.Dense(1600), norm()))
+        ),
+    }
+    fold(deep(2))
+    for name, make in models.items():
+        model = make()
+        Path("/proc/self/clear_refs").write_text("5")
+        before, weights = megabytes("VmRSS"), model.count_params() * 4 / 1e6
+        fold(model)
+        row(name, weights, times((megabytes("VmHWM") - before) / weights))
 
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ["size", "bias_map"]:
+    for part in sys.argv[1:] or ["size", "memory"]:
         globals()[part]()

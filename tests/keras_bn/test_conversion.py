@@ -119,6 +119,12 @@ def test_subclassed_models_and_custom_layers(whole):
     assert not any(map(np.array_equal, ours.get_weights()[-2:], model.get_weights()[-2:]))
 
 
+def test_a_model_that_only_holds_others():
+    gan = keras.Model()
+    gan.generator = chain((4,), L.BatchNormalization())
+    assert type(convert(gan).generator.layers[0]) is BatchNorm
+
+
 def test_a_converted_subclass_saves_and_loads(tmp_path):
     class Net(keras.Model):
         def __init__(self, **kwargs):

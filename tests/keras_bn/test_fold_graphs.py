@@ -1,4 +1,5 @@
 import json
+import tracemalloc
 
 import keras
 import numpy as np
@@ -7,6 +8,7 @@ from keras import layers as L
 from keras import ops
 
 from keras_bn import BatchNorm, InputError, fold
+from keras_bn.folding import Folding
 from keras_bn.graph.structure import batch_norms, building, is_standard, output_names, walk
 from tests.support import (
     assert_same_outputs,
@@ -206,6 +208,50 @@ def test_a_layer_that_cannot_be_copied_is_reported(trainable):
         gain.compiled_call = tf.function(gain.call)
     model = chain((4,), gains[0], keras.Sequential([gains[1]], name="inner"), L.Dense(2))
     assert checked_fold(model).report.shared_layers == ("gain", "inner/gain")
+
+
+def test_a_layer_that_reads_another_keeps_the_weights_of_the_source():
+    class Tied(L.Layer):
+        def __init__(self, other):
+            super().__init__()
+            self.other = other
+
+        def call(self, x):
+            return x @ ops.transpose(self.other.kernel)
+
+    dense = L.Dense(3)
+    model = chain((4,), dense, BatchNorm(), Tied(dense))
+    result = fold(model)
+    assert not result.report.kept
+    assert_same_outputs(model(sample(model)), result.model(sample(model)))
+
+
+@tensorflow_only
+def test_an_edit_needs_two_copies_of_a_kernel_at_most():
+    model = chain((1000,), BatchNorm(), L.Dense(1000), BatchNorm())
+    Folding(model)
+    tracemalloc.start()
+    Folding(model)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2.2 * 4e6
+
+
+def test_the_private_names_of_keras_that_are_used():
+    x = keras.Input((3, 4))
+    masking, dense = L.Masking(), L.Dense(2)
+    model = keras.Model(x, dense(masking(x)))
+    assert model.output._keras_history.operation is dense
+    assert model._run_through_graph(["x"], call_fn=lambda step, x: f"{x} {step.name}") == (
+        f"x {masking.name} {dense.name}"
+    )
+    assert masking(x)._keras_mask.shape == (None, 3)
+    tracker = dense._tracker
+    assert tracker.config["trainable_variables"][1] == dense.weights
+    assert tracker.is_in_store("trainable_variables", dense.bias)
+    assert callable(tracker.add_to_store) and callable(tracker.untrack)
+    model.compile("sgd", "mse")
+    assert {"_compile_config", "_compiled_trainable_state"} <= vars(model).keys()
 
 
 def test_reading_leaves_no_calls_on_the_source():

@@ -253,6 +253,15 @@ def test_a_block_that_handles_its_mask_stays_closed(use):
     assert_exact(model, result, x)
 
 
+def test_a_bn_that_is_run_past_keras_is_still_reported():
+    block = custom(keras.Layer, lambda s, x: s.bn.call(s.conv(x)))
+    block.bn.build((None, None, None, 4))
+    model = graph((None, None, 4), block)
+    result = fold(model)
+    assert [str(outcome) for outcome in result.report.batch_norms] == ["kept: opaque at net"]
+    assert_exact(model, result)
+
+
 def test_a_subclass_of_the_bn_is_not_looked_into():
     class Frozen(L.BatchNormalization):
         def call(self, inputs, training=None, mask=None):
@@ -291,6 +300,7 @@ TENSORFLOW = {
     "layouts": lambda s, x: s.bn(tf.squeeze(tf.transpose(s.conv(x), [0, 2, 1, 3])[:, None], 1)),
     "split and pad": lambda s, x: tf.pad(tf.split(pair(s, x), 2, -1)[1], [[0, 1]] * 4),
     "resize": lambda s, x: tf.image.resize(pair(s, x), tf.shape(x)[1:3] * 2),
+    "shape of the BN's input": lambda s, x: tf.reshape(s.bn(y := s.conv(x)), tf.shape(y)),
     "classes": lambda s, x: tf.argmax(pair(s, x), -1),
     "dynamic batch": squeeze_and_excite,
     "free sizes as numbers": flattened,

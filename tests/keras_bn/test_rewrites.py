@@ -41,7 +41,9 @@ def test_pools_move_ahead_where_they_commute(make, pool, swaps):
 @pytest.mark.parametrize("size", [7, 8])
 @pytest.mark.parametrize("window", [2, 3])
 @pytest.mark.parametrize("other_reader", [False, True])
-@pytest.mark.parametrize("join", [lambda x, y: L.ReLU()(L.Add()([x, y])), lambda x, y: ops.relu(x + y)])
+@pytest.mark.parametrize(
+    "join", [lambda x, y: L.ReLU()(L.Add()([x, y])), lambda x, y: ops.relu(x + y)]
+)
 def test_strides_move_up_a_residual_block(size, window, other_reader, join):
     def connect(x):
         y = L.Conv2D(4, window, padding="same", activation="relu", name="wide")(x)

@@ -92,6 +92,7 @@ class TensorFlowOp(SingleOp):
     ) -> None:
         super().__init__(autocast=False, **kwargs)
         self.description = Description(**description)
+        self.reads_only_shapes = self.description.node["op"] in ("Shape", "Size")
         specs = [spec for spec in self.description.operands if spec and "value" not in spec]
         for index, spec in enumerate(specs):
             start = keras.initializers.Constant(initial[index] if initial else 0)

@@ -38,6 +38,7 @@ class Tracer(abc.ABC):
         self.entered = False
         # Holding each tensor keeps its id from being used again.
         self.known: dict[int, tuple[Any, Any]] = {}
+        # By the id of each masked tensor, and by its own, the mask that it was given.
         self.masks: dict[int, Any] = {}
 
     @abc.abstractmethod
@@ -71,13 +72,14 @@ class Tracer(abc.ABC):
         self.known[id(tensor)] = tensor, leaf
         if leaf.masked:
             # A mask has no Value. This one shows whether the code reads it.
-            tensor._keras_mask = self.masks[id(tensor)] = self.placeholder(shape[:-1], "bool")
+            mask = tensor._keras_mask = self.placeholder(shape[:-1], "bool")
+            self.masks[id(tensor)] = self.masks[id(mask)] = mask
         return tensor
 
     def value(self, leaf: Any) -> Any:
         """The Value or constant for what the user's code passes or returns."""
-        moved = getattr(leaf, "_keras_mask", None) is not self.masks.get(id(leaf))
-        if moved or any(leaf is mask for mask in self.masks.values()):
+        # This holds for a tensor whose mask the code has set, and for a mask itself.
+        if getattr(leaf, "_keras_mask", None) is not self.masks.get(id(leaf)):
             raise Unreadable(Obstacle.MASK)
         return self.known[id(leaf)][1] if id(leaf) in self.known else self.derive(leaf)
 

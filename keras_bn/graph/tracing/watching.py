@@ -1,16 +1,18 @@
 """Run the user's `call`, and refuse the trace if another run could go differently."""
 
 import contextlib
+import functools
 import pickle
 import random
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 import numpy as np
 from keras import tree
 
+from ...layer import BN_TYPES
 from ..copying import keras_attributes
 from ..ir import Obstacle, Value
 from ..stand_ins import standing_in
@@ -60,10 +62,23 @@ def trace(block: keras.Layer, args: Any, kwargs: dict[str, Any], record: Record)
 def _watching(tracer: Tracer) -> Iterator[None]:
     token = ACTIVE.set(tracer)
     try:
-        with standing_in([(keras.Layer, {"__call__": _layer_call})]), tracer.running():
+        guards = [(kind, {"call": _not_traced_through(kind.call)}) for kind in BN_TYPES]
+        with standing_in([(keras.Layer, {"__call__": _layer_call}), *guards]), tracer.running():
             yield
     finally:
         ACTIVE.reset(token)
+
+
+def _not_traced_through(call: Callable[..., Any]) -> Callable[..., Any]:
+    """A BN that is run as in `self.bn.call(x)` would become arithmetic and leave the report."""
+
+    @functools.wraps(call)
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        if ACTIVE.get():
+            raise Unreadable(Obstacle.OPAQUE)
+        return call(*args, **kwargs)
+
+    return guarded
 
 
 def _layer_call(layer: keras.Layer, /, *args: Any, **kwargs: Any) -> Any:
