@@ -77,10 +77,9 @@ def indexable(values: ArrayLike) -> ArrayLike:
         )
     if hasattr(values, "tocsr"):
         return values.tocsr()
-    # pandas, NumPy and h5py.
-    if any(hasattr(values, name) for name in ("iloc", "flags", "chunks")):
-        return values
-    return to_array(values)
+    # Of the things with a shape, only tensors do not all take an array of row numbers.
+    is_tensor = hasattr(values, "numpy") or not hasattr(values, "__getitem__")
+    return to_array(values) if is_tensor and not hasattr(values, "iloc") else values
 
 
 def take(values: ArrayLike, rows: np.ndarray) -> np.ndarray:

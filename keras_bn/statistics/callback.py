@@ -1,17 +1,16 @@
 """`Recalibrate`: `recalibrate` as a callback of `fit`."""
 
 import contextlib
-from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal
 
 import keras
 import numpy as np
 
 from ..data import Data, Nest, PixelRange, Rows
 from ..errors import InputError
-from ..graph import standing_in
 from .population import measure
 from .recalibration import check_batch_size, measure_all, store, to_recalibrate
+from .saving import before_saving
 
 Logs = dict[str, float] | None
 
@@ -73,9 +72,7 @@ class Recalibrate(keras.callbacks.Callback):
         # A checkpoint callback may come before this one, so the model's own saving is the cue.
         self._hooks.close()
         if self.every_epoch:
-            model = self.model
-            hooks = {name: self._fresh(getattr(model, name)) for name in ("save", "save_weights")}
-            self._hooks.enter_context(standing_in([(model, hooks)]))
+            self._hooks.enter_context(before_saving(self.model, self._refresh))
 
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
         # A subclassed model may be built only by its first step.
@@ -111,13 +108,6 @@ class Recalibrate(keras.callbacks.Callback):
             if self._layers and self.every_epoch == "estimate":
                 self._sample = _shuffled_sample(data, self.batch_size)
         return self._layers
-
-    def _fresh(self, save: Callable[..., None]) -> Callable[..., None]:
-        def refresh_and_save(*args: Any, **kwargs: Any) -> None:
-            self._refresh()
-            save(*args, **kwargs)
-
-        return refresh_and_save
 
     def _refresh(self) -> None:
         if not self._stale:

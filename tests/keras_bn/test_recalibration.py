@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from keras import layers as L
 
-from keras_bn import BatchNorm, InputError, Recalibrate, recalibrate
+from keras_bn import BatchNorm, InputError, Recalibrate, convert, recalibrate
 from keras_bn.graph import batch_norms
 from keras_bn.statistics import population
 from tests.support import both_layers, chain, graph, numpy, randomised, tensorflow_only
@@ -321,6 +321,22 @@ def test_checkpoints_see_fresh_statistics_in_any_order(order, name, save_freq, x
     assert "save" not in vars(model)
     model.load_weights(tmp_path / name)
     assert_chain(model.layers, x)
+
+
+def test_an_interrupted_fit_leaves_the_model_and_its_copies_sound(x, tmp_path):
+    class Interrupt(keras.callbacks.Callback):
+        def on_train_batch_begin(self, batch, logs=None):
+            raise KeyboardInterrupt
+
+    model, callback = Wrapper(L.Dense(3)), Recalibrate(x, verbose=0)
+    model(x)
+    with pytest.raises(KeyboardInterrupt):
+        fit(model, (x, x[:, :3]), [callback, Interrupt()])
+    copy = convert(model)
+    copy.head.beta.assign([1, 2, 3])
+    copy.save_weights(tmp_path / "m.weights.h5")
+    model.load_weights(tmp_path / "m.weights.h5")
+    assert numpy(model.head.beta).tolist() == [1, 2, 3]
 
 
 def test_the_estimate_between_epochs_holds_on_sorted_data(rng):
