@@ -3,7 +3,7 @@
 from keras_bn.data import Data, PixelRange, Rows, by_shape
 
 from .cutting import batches, cut
-from .opening import inputs_for, many, open_data
+from .opening import inputs_for, open_data
 from .scale import require_trained_scale, scale_advice
 
 __all__ = [
@@ -14,7 +14,6 @@ __all__ = [
     "by_shape",
     "cut",
     "inputs_for",
-    "many",
     "open_data",
     "require_trained_scale",
     "scale_advice",

@@ -6,11 +6,10 @@ import keras
 import numpy as np
 
 from keras_bn import InputError
-from keras_bn.data import Data, Nest, PixelRange, Rows
+from keras_bn.data import Data, Nest, PixelRange
 
 from ..model import Inputs, InputShape, declares_inputs, inputs_of
 
-MAX_BYTES = 2**28
 # The rows in which an axis may show that its size varies.
 _ROWS_FOR_SHAPES = 16
 
@@ -59,19 +58,3 @@ def inputs_for(
 def _common_shape(arrays: Sequence[np.ndarray]) -> tuple[int | None, ...]:
     axes = zip(*(x.shape[1:] for x in arrays), strict=False)
     return (None, *(sizes[0] if len(set(sizes)) == 1 else None for sizes in axes))
-
-
-def many(data: Data, rows: int, at_least: int, purpose: str) -> list[Rows]:
-    """Up to `rows` rows, as far as they fit in `MAX_BYTES`, for judging by statistics.
-
-    Raises:
-        InputError: If there are not `at_least` rows. `purpose` starts its message.
-    """
-    at_least = max(at_least, 2 * (data.fixed_batch or 0))
-    parts = data.sample(max(at_least, min(rows, data.rows_in(MAX_BYTES))))
-    if (found := sum(map(len, parts))) < at_least:
-        raise InputError(
-            f"{purpose}, {found} rows of data are too few. Pass at least {at_least}, "
-            "and better a thousand."
-        )
-    return parts

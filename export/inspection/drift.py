@@ -5,14 +5,14 @@ from dataclasses import dataclass
 import keras
 import numpy as np
 
-from keras_bn import statistics
+from keras_bn import InputError, statistics
 from keras_bn.graph import to_numpy
 
-from ..data import Data, cut, many
+from ..data import Data, Rows, cut
 from ..model import Inputs, Original
 from .effect import Effect, effect_of
 
-ROWS, MIN_ROWS = 2048, 32
+ROWS, MIN_ROWS, MAX_BYTES = 2048, 32, 2**28
 
 
 @dataclass(frozen=True)
@@ -53,8 +53,7 @@ def compare(
 ) -> Comparison:
     """Measure the statistics of `layers` on a sample of `data`, and try them out."""
     statistics.require_pixel_range(data)
-    sample = many(data, ROWS, MIN_ROWS, "To judge statistics")
-    parts = [batch for rows in sample for batch in cut(inputs, rows)]
+    parts = [batch for rows in _sample(data) for batch in cut(inputs, rows)]
     # A model from a file does not say how it was trained, and advice must not do harm.
     learning = statistics.learning_batch_norms(data, by_fit=True)
     fixed = {path: layer for path, layer in layers.items() if path not in learning}
@@ -66,7 +65,7 @@ def compare(
         if path in found
     }
     effect = effect_of(original, inputs, parts, learning, fresh) if fresh else None
-    notes = [statistics.scale_advice(data) if data.pixel_range else None]
+    notes = [*data.notes, statistics.scale_advice(data) if data.pixel_range else None]
     if effect and effect.advised and (finding := statistics.unfamiliar_scale(data, parts[:4])):
         notes.append(f"{finding} First make sure that it is preprocessed as in training.")
     if effect and not effect.scores and parts[0].labels:
@@ -77,3 +76,14 @@ def compare(
             "learnt to rely on those. Their figures only show how this data differs."
         )
     return Comparison(drifts, effect, tuple(filter(None, notes)))
+
+
+def _sample(data: Data) -> list[Rows]:
+    at_least = max(MIN_ROWS, 2 * (data.fixed_batch or 0))
+    parts = data.sample(max(at_least, min(ROWS, data.rows_in(MAX_BYTES))))
+    if (found := sum(map(len, parts))) < at_least:
+        raise InputError(
+            f"To judge statistics, {found} rows of data are too few. Pass at least {at_least}, "
+            "and better a thousand."
+        )
+    return parts

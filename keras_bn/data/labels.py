@@ -56,11 +56,11 @@ def _numbered(names: ArrayLike, width: int | None) -> np.ndarray:
     classes, numbers = np.unique(text, return_inverse=True)
     if width is not None and len(classes) != max(width, 2):
         raise ClassCountError(
-            f"The labels name {len(classes)} classes, {classes[:10].tolist()}, but the model "
-            f"tells {max(width, 2)} apart. Mend the names, or give each class by its number."
+            f"The labels were not used: they name {len(classes)} classes, {classes[:10].tolist()}, "
+            f"but the model tells {max(width, 2)} apart. Mend the names, or pass class numbers."
         )
     return numbers.reshape(text.shape)
 
 
-class ClassCountError(InputError):
+class ClassCountError(Exception):
     """Names can be numbered as in training only if all the classes are there."""

@@ -1,6 +1,5 @@
 """`Data`: the one way from whatever the user has to rows that fit a model."""
 
-import contextlib
 import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -42,6 +41,7 @@ class Data:
         first: The first two rows, or the first batch where the model fixes its size.
         fixed_batch: The batch size, if the model fixes it.
         is_folder: Whether the data is a folder of images.
+        notes: Why the labels were left out, if they were.
 
     Raises:
         InputError: If the data cannot be read, or does not fit the model.
@@ -64,6 +64,7 @@ class Data:
         self.count = self._source.count if isinstance(self._source, Indexed) else None
         if self.count == 0:
             raise InputError("The data is empty.")
+        self.notes: tuple[str, ...] = ()
         self._labels = self._all_labels(None if self._label else labels)
         self._structure: Nest = None
         self.fixed_batch = (self.signature.inputs[0].shape or (None,))[0]
@@ -154,13 +155,13 @@ class Data:
             if given is not None:
                 raise InputError("A dataset or generator brings its own labels. Leave out labels=.")
             return []
-        if given is None and self.is_folder:
-            # The folders may be something other than the model's classes.
-            with contextlib.suppress(labelling.ClassCountError):
-                return labelling.of_all_rows(self._source.labels, self.model, self._source.count)
-            return []
         labels = self._source.labels if given is None else given
-        return labelling.of_all_rows(labels, self.model, self._source.count)
+        try:
+            return labelling.of_all_rows(labels, self.model, self._source.count)
+        except labelling.ClassCountError as error:
+            # The inputs are still good, and most uses need nothing else.
+            self.notes = (str(error),)
+            return []
 
     def _first(self, rows: int) -> Rows:
         if isinstance(self._source, Indexed):

@@ -155,6 +155,13 @@ def test_targets_give_an_rms_error_and_sorted_batches_no_false_alarm(model, rng)
     assert inspect(model, data=(part for part in np.split(x, 100))).ok
 
 
+def test_labels_that_do_not_fit_are_named_and_not_used(model, rng):
+    x = rng.normal(size=(40, 4))
+    for labels, note in [(["a", "b"] * 20, "name 2 classes"), (np.ones((40, 5)), "do not fit")]:
+        report = inspect(model, data=x, labels=labels)
+        assert (report.effect.scores, note in str(report)) == (None, True)
+
+
 def test_a_frozen_model_gets_figures_and_no_advice(model, rng):
     model.trainable = False
     report = inspect(model, data=rng.normal(5, 3, (500, 4)))

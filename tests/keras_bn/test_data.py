@@ -114,6 +114,14 @@ def test_inputs_and_labels_go_by_name():
     assert sample(keras.Model(x, {"z": z, "a": a}), [0], labels=labels).labels == [[1], [2]]
 
 
+@tensorflow_only
+def test_recalibrating_on_text():
+    lookup = L.StringLookup(vocabulary=["a"], output_mode="one_hot")
+    model = chain((1,), lookup, bn := BatchNorm(), dtype="string")
+    recalibrate(model, ["a", "b", "a", "a"], verbose=0)
+    assert numpy(bn.moving_mean).tolist() == [0.25, 0.75]
+
+
 def test_nan_is_let_through():
     assert np.isnan(sample(taking(2), [[1, np.nan]]).arrays[0][0, 1])
 
@@ -134,7 +142,6 @@ def test_text_from_a_dataset_and_bytes_that_are_no_text():
         (two_inputs, {"a": X, "c": X}, {}, r"Add \['b'\]"),
         (lambda: taking(4), X, {"labels": CLASSES[:5]}, "1000 rows, but the labels have 5"),
         (lambda: taking(4), X, {"labels": "y"}, "no named columns"),
-        (lambda: taking(4), X, {"labels": ["a", "b"] * 500}, "name 2 classes"),
         (lambda: taking(4), Batches(), {"labels": CLASSES}, "brings its own"),
         (lambda: taking(4), X, {"pixel_range": (0, 1)}, "only to a folder"),
         (lambda: taking(4), X * 1e36j, {}, "complex"),

@@ -95,7 +95,6 @@ def test_columns_go_by_name_and_text_stays_text(read):
         (CLEAN + "1,2,3,cat\n" * 60 + "1,2,3,4,cat\n", "y", "Line 64 .* has 5 field"),
         (CLEAN + '1,2,3,"cat\n', "y", "Close every quote"),
         (CLEAN + "1,2,3,\n", "y", "Line 4 .* write a label"),
-        (CLEAN + "1,2,3,Cat\n", "y", r"3 classes, \['Cat', 'cat', 'dog'\]"),
         (CLEAN.replace("1200.25", '"1,200.25"'), "y", "'1,200.25' in column 'c'.*thousands"),
         ("a;b;c\n1;2;1,234\n", None, "'1,234' in column 'c'.*decimal point"),
         ("a;b;c\n0,5;2;1.234\n", None, "'1.234' in column 'c'.*decimal comma"),
