@@ -12,7 +12,6 @@ import tensorflow as tf
 from keras import layers, ops, tree
 
 Tensors = list[tf.Tensor]
-_STOCK_LOOPS = (layers.RNN.inner_loop, layers.LSTM.inner_loop, layers.GRU.inner_loop)
 
 
 class Steps(Protocol):
@@ -76,7 +75,8 @@ def with_steps(
 ) -> dict[str, Any]:
     """The attributes that make `layer` run `steps_for(its cell)`; none if that is None."""
     steps = steps_for(layer.cell)
-    if steps is None or type(layer).inner_loop not in _STOCK_LOOPS:
+    stock_loops = [kind.inner_loop for kind in (layers.RNN, layers.LSTM, layers.GRU)]
+    if steps is None or type(layer).inner_loop not in stock_loops:
         return {}
     original, cell = layer.inner_loop, layer.cell
     # Unrolled, Keras zeroes these outputs by the mask without reversing it. Its answer stands.

@@ -1,5 +1,6 @@
 """onnxruntime sessions as this package opens them."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +45,7 @@ def session(
         options.add_session_config_entry(f"{key}_min_size_in_bytes", str(OUTSIDE_BYTES))
     try:
         return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-    except errors.InvalidProtobuf as error:
-        if save_to and "serialization failed" in str(error):
+    except (errors.InvalidProtobuf, *RUNTIME_ERRORS) as error:
+        if save_to and re.search("serialization failed|Failed to write", str(error)):
             raise OSError("the file could not be written in full") from error
         raise

@@ -92,8 +92,11 @@ def _conv2d_transpose(layer: layers.Conv2DTranspose) -> dict[str, Any]:
 
 def _upsampling(layer: layers.UpSampling2D) -> dict[str, Any]:
     """One copy, where Keras's repeats make two slow ones."""
+    original = layer.call
 
     def call(inputs: tf.Tensor) -> tf.Tensor:
+        if inputs.dtype != tf.float32:
+            return original(inputs)
         size = [a * b for a, b in zip(keras.ops.shape(inputs)[1:3], layer.size, strict=True)]
         return tf.raw_ops.ResizeNearestNeighbor(images=inputs, size=size, half_pixel_centers=True)
 

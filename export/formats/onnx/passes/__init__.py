@@ -59,7 +59,8 @@ def optimise(model: ir.Model, path: Path) -> None:
     _constants_last(model.graph)
     sink_squeezes(model.graph)
     rewrite(model, [*activations.RULES, *einsums.RULES, *pooling.EARLY_RULES])
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+    # Windows cannot delete a file that is still mapped; it then goes with the staging folder.
+    with tempfile.TemporaryDirectory(dir=path.parent, ignore_cleanup_errors=True) as scratch:
         model = _simplified(model, Path(scratch))
         common.ShapeInferencePass(check_type=False, strict_mode=False)(model)
         rewrite(model, [*gathers.RULES, *normalization.RULES, *pooling.RULES, *transposes.RULES])
