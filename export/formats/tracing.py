@@ -9,11 +9,10 @@ import tensorflow as tf
 from keras import ops
 from tf2onnx.tf_loader import tf_optimize
 
-from keras_bn import InputError
 from keras_bn.graph import call_parameters, standing_in, walk
 
-from ..errors import gist
 from ..model import Inputs
+from .origins import untraceable
 from .stand_ins import stand_ins
 
 
@@ -59,10 +58,7 @@ def concrete(model: keras.Model, function: Callable[..., Any], *specs: Any) -> A
     try:
         return tf.function(function).get_concrete_function(*specs)
     except Exception as error:
-        raise InputError(
-            f"{model.name!r} cannot be traced as a TensorFlow graph: {gist(error)} "
-            "Write custom layers with keras.ops, and without NumPy or a fixed batch size."
-        ) from error
+        raise untraceable(model, error, function, *specs) from error
 
 
 def captured(model: keras.Model, function: Any) -> list[Any]:
@@ -77,10 +73,11 @@ def captured(model: keras.Model, function: Any) -> list[Any]:
 
 def traced_outputs(model: keras.Model, inputs: Inputs) -> Any:
     """Symbolic outputs, in the model's own structure."""
-    specs = [port.spec for port in inputs.ports]
-    return concrete(
-        model, lambda *x: model(inputs.pack(x), training=False), *specs
-    ).structured_outputs
+
+    def inference(*flat: tf.Tensor) -> Any:
+        return run_with(model, inputs.pack(flat), lambda variable: variable.value)
+
+    return concrete(model, inference, *(port.spec for port in inputs.ports)).structured_outputs
 
 
 @contextlib.contextmanager

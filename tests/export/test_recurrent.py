@@ -15,7 +15,6 @@ from tests.support import chain, randomised, sample
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*does not support masking")
 CELLS = {"LSTM": L.LSTM, "GRU": L.GRU, "RNN": L.SimpleRNN}
-each_cell = pytest.mark.parametrize("op", CELLS)
 
 
 def ops_in(folder):
@@ -36,8 +35,13 @@ def assert_right_at_any_length(model, folder, rng):
         assert_files_match(model, folder, x)
 
 
-@each_cell
-@pytest.mark.parametrize("masked", [pytest.param(False, marks=pytest.mark.thorough), True])
+@pytest.mark.parametrize(
+    ("op", "masked"),
+    [
+        pytest.param(*case, marks=() if case == ("LSTM", True) else pytest.mark.thorough)
+        for case in itertools.product(CELLS, (False, True))
+    ],
+)
 def test_states_directions_and_masks(op, masked, tmp_path, rng):
     x = keras.Input((None, 3))
     steps = L.Masking()(x) if masked else x
@@ -73,7 +77,7 @@ def test_bidirectional_inside_a_subclass_inside_a_nested_model(tmp_path, rng):
 
 
 @pytest.mark.thorough
-@each_cell
+@pytest.mark.parametrize("op", CELLS)
 def test_other_activations(op, tmp_path):
     x = keras.Input((5, 3))
     gates = {} if op == "RNN" else {"recurrent_activation": "hard_sigmoid"}
@@ -112,6 +116,17 @@ def test_anything_else_is_a_right_loop(name, tmp_path, rng):
     assert "Loop" in ops_in(tmp_path)
 
 
+@pytest.mark.parametrize("length", [pytest.param(4, marks=pytest.mark.thorough), None])
+def test_loops_without_a_mask_beside_rewritten_ops(length, tmp_path):
+    convolutional = [L.Reshape((-1, 2, 1)), L.ConvLSTM1D(2, 1)]
+    loop = L.LSTM(2, "gelu", return_sequences=True)
+    model = chain((length, 3), L.Dense(2, "gelu"), loop, *convolutional)
+    export(model, tmp_path)
+    assert_files_match(model, tmp_path, sample(model))
+    assert ops_in(tmp_path).count("Loop") == 2
+
+
+@pytest.mark.thorough
 def test_unrolled_backwards_layer_keeps_the_answer_of_keras(tmp_path, rng):
     layer = L.Bidirectional(L.SimpleRNN(2, return_sequences=True, unroll=True))
     model = chain((4, 3), L.Masking(), layer)

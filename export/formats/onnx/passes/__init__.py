@@ -17,6 +17,7 @@ from onnxscript.rewriter.pattern import RewriteRule
 from ..runtime import OUTSIDE_BYTES, Level, session
 from . import activations, einsums, gathers, normalization, pooling, transposes
 from .constants import array
+from .loops import name_apart
 from .squeezes import sink_squeezes
 from .windows import mend_windows
 
@@ -25,6 +26,7 @@ def rewrite(model: ir.Model, rules: list[RewriteRule]) -> None:
     RewriteRuleSet(rules, commute=True).apply_to_model(model)
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     common.RemoveUnusedNodesPass()(model)
+    name_apart(model.graph)
 
 
 def _makes_integers(node: ir.Node) -> bool:

@@ -1,4 +1,4 @@
-"""Mend the loops that tf2onnx writes."""
+"""Mend the graphs inside Loop and If nodes."""
 
 import onnx_ir as ir
 
@@ -14,3 +14,12 @@ def mend_loops(graph: ir.Graph) -> None:
             body.insert_before(body[0], cast)
             for user, index in users:
                 user.replace_input_with(index, cast.outputs[0])
+
+
+def name_apart(graph: ir.Graph) -> None:
+    """Rewrites name new values graph by graph, but an inner name may not repeat an outer one."""
+    for index, inner in enumerate(graph.subgraphs()):
+        for value in [*inner.initializers.values(), *(y for node in inner for y in node.outputs)]:
+            # An empty name stands for an optional output that is not wanted.
+            if value.name:
+                value.name = f"{value.name}_in_{index}"
