@@ -44,7 +44,8 @@ def fold(model: keras.Model, inputs: Any = None) -> FoldResult:
         The new `model`, and a `report` on each BN. One that stays is a result, not an error.
 
     Raises:
-        InputError: If `model` is not a built Keras model, or a BN's weights are not finite.
+        InputError: If `model` is not a built Keras model, a BN's weights are not finite, or
+            `inputs` have no shape and dtype.
     """
     return Folding(model, inputs).result()
 

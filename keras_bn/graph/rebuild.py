@@ -57,8 +57,8 @@ class _Builder:
         source = self.graph.model
         outputs = self.named_outputs()
         layers = self.scopes[0]
-        chain = all(plain for _, plain in layers) and not tree.is_nested(self.inputs)
-        if chain and isinstance(source, keras.Sequential):
+        nested = tree.is_nested(self.inputs) or tree.is_nested(self.graph.ends.outputs)
+        if isinstance(source, keras.Sequential) and not nested and all(fits for _, fits in layers):
             model = keras.Sequential(name=source.name)
             model.dtype_policy = source.dtype_policy
             for layer in (self.inputs, *(layer for layer, _ in layers)):

@@ -9,6 +9,7 @@ import keras
 import numpy as np
 from keras import layers, tree
 
+from ..errors import InputError
 from .ir import Graph, Node, Obstacle, Shape, Value, channel_axis, descendants
 from .reading import read, read_subclass
 from .structure import call_parameters, has_graph, input_structure, is_operation, is_standard
@@ -31,6 +32,7 @@ def read_whole(model: keras.Model, inputs: Any = None) -> Graph:
 
     Raises:
         Unreadable: If no graph says what the model's own `call` does.
+        InputError: If `inputs` are not as described.
     """
     if has_graph(model):
         return read(model, open_blocks=True)
@@ -40,9 +42,16 @@ def read_whole(model: keras.Model, inputs: Any = None) -> Graph:
         return read_subclass(model, input_structure(model))
     if inputs is None:
         return _read_as_built(model)
-    dtype_name = keras.backend.standardize_dtype
-    specs = [(tuple(x.shape), dtype_name(x.dtype)) for x in tree.flatten(inputs)]
-    return _read_on(model, inputs, specs)
+    return _read_on(model, inputs, list(map(_spec, tree.flatten(inputs))))
+
+
+def _spec(x: Any) -> Spec:
+    if not (hasattr(x, "shape") and hasattr(x, "dtype")):
+        raise InputError(
+            "`inputs` must be a keras.Input, or several nested as the model takes them. "
+            f"Received: {type(x).__name__}"
+        )
+    return tuple(x.shape), keras.backend.standardize_dtype(x.dtype)
 
 
 def _has_options(model: keras.Model) -> bool:

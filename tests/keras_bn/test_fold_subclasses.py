@@ -8,7 +8,7 @@ import pytest
 from keras import layers as L
 from keras import ops
 
-from keras_bn import fold
+from keras_bn import InputError, fold
 from keras_bn.graph import batch_norms, is_standard, walk
 from tests.support import assert_same_outputs, chain, graph, randomised, tensorflow_only
 
@@ -206,6 +206,13 @@ def test_given_inputs_settle_a_branch_on_their_size():
     result = fold(model, keras.Input((5, 5, 4)))
     assert not result.report.kept
     assert_exact(model, result, images(2, 5))
+    with pytest.raises(InputError, match="must be a keras.Input"):
+        fold(model, (5, 5, 4))
+
+
+def test_a_block_at_the_end_keeps_the_nesting_of_its_output():
+    model = chain((6, 6, 4), custom(keras.Layer, lambda s, x: {"y": pair(s, x)}))
+    assert list(fold(model).model(images())) == ["y"]
 
 
 def test_an_option_of_call_keeps_the_bn():
