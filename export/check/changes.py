@@ -56,7 +56,7 @@ class OutputKind:
             table = np.exp(table - table.max(1, keepdims=True))
             return np.asarray(table / table.sum(1, keepdims=True))
         if self.logits:
-            table = np.exp(-np.logaddexp(0, -table))
+            table = (1 + np.tanh(table / 2)) / 2
         if self.task == "classes" and table.shape[1] == 1:
             return np.concatenate([1 - table, table], 1)
         return table

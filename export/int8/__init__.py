@@ -1,7 +1,8 @@
 """Quantise a checked file, and judge the result against the original model.
 
-`sample` chooses rows, and the `gate` judges any file on them by its `measures`. For ONNX, the
-`quantizer` sets `ranges` and does the `rounding`, and the `search` keeps some `layers` in float32.
+`sample` chooses rows, and the `gate` judges any file on them by its `measures`. For ONNX,
+`calibration` balances `channels`, sets `ranges` and does the `rounding`; `qdq` writes the file; and
+the `search` keeps some `layers` in float32.
 """
 
 from .files import verify, write

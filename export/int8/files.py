@@ -6,25 +6,33 @@ import statistics
 import time
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import cast
 
 import keras
+import onnx_ir as ir
 
 from keras_bn import InputError
 from keras_bn.graph import walk
 from keras_bn.text import printable
 
 from ..errors import CheckFailed, gist
-from ..formats import FORMATS, Format, onnx
+from ..formats import FORMATS, Format, Int8Code, onnx
 from ..formats.artifact import Runner, Subject
 from ..formats.onnx.runtime import RUNTIME_ERRORS
 from ..model import Arrays
 from ..progress import Progress, silent
+from . import layers, passes
+from .calibration import calibrate
 from .gate import Gate, Verdict
-from .quantizer import Quantizer
+from .qdq import write_qdq
 from .report import Int8Report
 from .search import search
 
 _TIMING_SECONDS, _TIMING_ROUNDS = 0.3, 5
+_LOGITS_ADVICE = (
+    "If the output is logits, pass --labels or compile the model with its loss, "
+    "so that it is judged by its answers."
+)
 
 
 def write(
@@ -54,15 +62,18 @@ def write(
         kept, verdict = _write_onnx(gate, subject, source, target, batches, progress)
     else:
         progress(f"Writing {target.name}")
-        notes += kind.code.write_int8(subject, target, batches).notes
+        notes += cast(Int8Code, kind.code).write_int8(subject, target, batches).notes
         verdict = _judged(gate, kind, subject, target)
+    advice = _LOGITS_ADVICE if gate.may_be_logits else ""
     if not verdict.passed:
         tried = f", even with {printable(', '.join(kept))} in float32" if kept else ""
         raise CheckFailed(
             f"{_failure(gate, target, verdict)}{tried}.\nNothing was written. Export without "
-            "--int8, or raise --int8-tolerance if that loss is acceptable.",
+            f"--int8, or raise --int8-tolerance if that loss is acceptable. {advice}".strip(),
             "int8",
         )
+    if advice and kept:
+        notes.append(advice)
     progress(f"Timing {target.name}")
     report = _report(gate, subject, target, verdict)
     return dataclasses.replace(
@@ -106,23 +117,28 @@ def _write_onnx(
     progress: Progress,
 ) -> tuple[tuple[str, ...], Verdict]:
     """Only here can single layers stay in float32. Returns their names, and the verdict."""
-    quantizer = Quantizer(source, list(map(onnx.load(subject, source).feed, batches)), progress)
-    if not quantizer.times:
+    model = ir.load(source)
+    passes.prepare(model)
+    last = layers.last_convolutions(model.graph)
+    found = [node for node in model.graph if layers.is_layer(node) and node not in last]
+    if not found:
         raise InputError(
             "The model has no Dense or Conv layer that int8 could speed up; a last convolution "
             "stays in float32. Export without --int8."
         )
+    feeds = list(map(onnx.load(subject, source).feed, batches))
+    calibration = calibrate(model, found, feeds, progress)
 
     def build(int8_layers: Collection[str]) -> Runner:
-        quantizer.write(target, int8_layers)
+        write_qdq(model, calibration, int8_layers, target)
         return _open(FORMATS["onnx"], subject, target)
 
     def judge(run: Runner) -> Verdict:
         return gate.judge(run, _names(subject))
 
     with _running(target, RUNTIME_ERRORS):
-        kept, verdict = search(quantizer.times, build, judge, gate.damage, progress)
-    return _layer_names(subject.model, [*kept, *quantizer.last]), verdict
+        kept, verdict = search(calibration.times, build, judge, gate.damage, progress)
+    return _layer_names(subject.model, [*kept, *(str(node.name) for node in last)]), verdict
 
 
 def _open(kind: Format, subject: Subject, path: Path) -> Runner:

@@ -44,16 +44,20 @@ class Verdict:
         return self.worst.share() <= 1
 
 
+@dataclass(frozen=True)
 class Gate:
-    """Rows to calibrate on, others to judge on, and the original's answers to those."""
+    """Rows to calibrate on, others to judge on, and the original's answers to those.
 
-    def __init__(
-        self, reference: Reference, kinds: list[OutputKind], sample: Sample, tolerance: float | None
-    ) -> None:
-        self.reference, self.kinds, self.sample = reference, kinds, sample
-        self.tolerance = tolerance
-        with restoring(reference.model):
-            self.wanted = [_tables(reference.run, kinds, batch.arrays) for batch in sample.judged]
+    `wanted` has the tables of each judged batch. `may_be_logits` says that a vector is judged as
+    values for want of a loss or labels.
+    """
+
+    reference: Reference
+    kinds: list[OutputKind]
+    sample: Sample
+    wanted: list[Arrays]
+    tolerance: float | None
+    may_be_logits: bool
 
     @staticmethod
     def of(
@@ -94,7 +98,13 @@ class Gate:
 
         with restoring(reference.model):
             sample = choose(data, reference.inputs, kinds, tables_of, progress)
-        return Gate(reference, kinds, sample, tolerance)
+            wanted = [tables_of(batch.arrays) for batch in sample.judged]
+        vectors = (
+            kind.task == "values" and table.shape[1] > 1 and len(table) == len(sample.judged[0])
+            for kind, table in zip(kinds, wanted[0], strict=True)
+        )
+        may_be_logits = any(vectors) and not any(original.losses) and not some.labels
+        return Gate(reference, kinds, sample, wanted, tolerance, may_be_logits)
 
     def outputs(self, names: Sequence[str]) -> list[Output]:
         """What the original answers on the judged rows."""

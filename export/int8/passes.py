@@ -51,16 +51,25 @@ def prepare(model: ir.Model) -> None:
         RewriteRule(_hard_sigmoid, _clipped),
     ]
     rewrite(model, rules)
+    for pool in [node for node in model.graph if node.op_type == "AveragePool"]:
+        uses, copy = pool.outputs[0].uses(), ir.node("Identity", pool.outputs)
+        pool.append(copy)
+        for reader, index in uses:
+            reader.replace_input_with(index, copy.outputs[0])
     for node in model.graph:
         # Values keep the name of the Keras layer that they came from; new nodes have none.
         if "/" not in (node.name or ""):
             node.name = node.outputs[0].name
     common.NameFixPass()(model)
     common.ShapeInferencePass(check_type=False, strict_mode=False)(model)
+    # Inference may have stopped short, and the quantiser skips a tensor of unknown type.
+    for layer in filter(is_layer, model.graph):
+        for value in filter(None, (layer.inputs[0], layer.outputs[0])):
+            value.dtype = ir.DataType.FLOAT
 
 
 def finish(model: ir.Model, unrounded: Collection[str | None]) -> None:
-    """Tidy the quantiser's graph. The nodes named in `unrounded` get float32 results."""
+    """Tidy the quantiser's graph. The nodes named in `unrounded` keep their exact results."""
     for node in list(model.graph):
         if node.name in unrounded:
             _unround(node)
@@ -91,10 +100,9 @@ def _skip_rescaling(mul: ir.Node) -> None:
         nodes[2].outputs[0].replace_all_uses_with(integers)
 
 
-def _unround(product: ir.Node) -> None:
-    """An int8 Gemm or MatMul can write float32."""
-    for quantize in product.successors():
+def _unround(node: ir.Node) -> None:
+    for quantize in node.successors():
         for dequantize in quantize.successors():
             dequantize.resize_inputs(1)
-            dequantize.replace_input_with(0, product.outputs[0])
+            dequantize.replace_input_with(0, node.outputs[0])
             dequantize.op_type = "Identity"

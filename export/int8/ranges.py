@@ -7,7 +7,7 @@ _BINS = 4096
 _SHARES = np.geomspace(1, 1 / 16, 49)
 # Rounding errors cancel in the next layer's sums. Clipping errors all point one way and hit the
 # strongest features, so they count this many times.
-_CLIPPING_WEIGHT = 4.0
+_CLIPPING_WEIGHT = 2.0
 # A dead tensor would get a step of zero.
 _LEAST_WIDTH = 1e-6
 

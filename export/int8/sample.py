@@ -19,7 +19,9 @@ from ..data import Data, Rows, by_shape, cut
 from ..model import Arrays, Inputs
 from ..progress import Progress
 
-MIN_ROWS, MAX_ROWS, MAX_BYTES, MAX_CALIBRATION_ROWS = 64, 8192, 2**28, 1024
+MIN_ROWS, MAX_ROWS, MAX_BYTES = 64, 8192, 400_000_000
+# At most half of the rows calibrate, and no more than these.
+_CALIBRATION_ROWS, _CALIBRATION_BYTES = 1024, 80_000_000
 # A stream may be endless, and a large model slow.
 _SCAN_SECONDS, _STREAM_ROWS = 90, 2**17
 _PART_BYTES = 2**22
@@ -75,7 +77,8 @@ def choose(
             f"For int8, {len(pool.tickets)} rows of data are too few. Pass at least {needed}, "
             "and better a thousand."
         )
-    calibrates, weights = pool.split(data.fixed_batch or 1)
+    most = max(min(_CALIBRATION_ROWS, data.rows_in(_CALIBRATION_BYTES)), needed // 2)
+    calibrates, weights = pool.split(most, data.fixed_batch or 1)
     # The weights travel as one more label, so that they are joined and cut with their rows.
     weighed = [
         Rows(part.arrays, [*part.labels, own])
@@ -196,11 +199,11 @@ class _Pool:
         self.parts = _picked(self.parts, self.per_part(keep))
         self.tickets = self.tickets[keep]
 
-    def split(self, batch_size: int) -> tuple[np.ndarray, np.ndarray]:
-        """Which rows calibrate, and the weight of each of the others."""
+    def split(self, most: int, batch_size: int) -> tuple[np.ndarray, np.ndarray]:
+        """Which rows calibrate, at `most`, and the weight of each of the others."""
         self._shrink()
         queue, turn = self._queue()
-        count = max(min(len(queue) // 2, MAX_CALIBRATION_ROWS) // batch_size, 1) * batch_size
+        count = max(min(len(queue) // 2, most) // batch_size, 1) * batch_size
         places = np.argsort(~turn[queue], kind="stable")[:count]
         calibrates = np.zeros(len(queue), bool)
         calibrates[queue[places]] = True

@@ -1,106 +1,213 @@
-"""int8 against float32 and against onnxruntime's quantiser on the usual export.
+"""int8 with default settings on trained models, against onnxruntime's quantiser and NNCF.
 
-python -m tests.benchmarks.int8 [speed accuracy]. `accuracy` needs Fashion-MNIST.
+python -m tests.benchmarks.int8 [MODEL ...] [--tables divergence speed] [--keep FOLDER]
+
+A MODEL is resnet18 or resnet50, which are downloaded; fashion, which needs Fashion-MNIST; or
+FILE:LOW:HIGH, an image classifier and what 0 and 255 become in its input.
 """
 
+import argparse
+import contextlib
+import importlib.util
+import io
+import json
 import logging
-import sys
+import os
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 
 import keras
 import numpy as np
-from keras import layers as L
+import onnx
 from onnxruntime import quantization
 
-from keras_bn.folding.affine import Affine
-from keras_bn.folding.driver import fold_and_rewrite
-from keras_bn.folding.rules import rule_for
-from keras_bn.folding.rules.step import current, only_group
 from keras_bn_export import export
 from keras_bn_export.formats.onnx.runtime import session
-from keras_bn_export.int8.quantizer import Reader
-from keras_bn_models import cnn, load_data, residual_network
-from tests.benchmarks.networks import NETWORKS, build, data, onnx_runner, usual_export
-from tests.benchmarks.timing import geometric_mean, header, race, row, times
+from keras_bn_export.model import Original, open_model
+from keras_bn_models import cnn, load_data
+from tests.benchmarks import pretrained
+from tests.benchmarks.networks import onnx_runner, usual_export
+from tests.benchmarks.timing import header, race, row, times
+
+METHODS = ("MinMax", "Percentile", "Entropy")
+PEERS = [f"{method}, {bits}" for bits in (7, 8) for method in METHODS] + ["NNCF"]
+BATCH = 8
 
 
-def quantized_files(model, x, folder, **options):
-    """The usual float32 file, onnxruntime's int8 version of it, and ours."""
-    usual_export(model, folder)
-    usual, peer = folder / "model.onnx", folder / "peer.onnx"
-    name = session(usual).get_inputs()[0].name
-    logging.disable(logging.WARNING)
-    quantization.quant_pre_process(usual, peer, skip_symbolic_shape=True)
-    feeds = [{name: part.astype("float32")} for part in np.array_split(x[:256], 8)]
-    quantization.quantize_static(
-        peer, peer, Reader(feeds), per_channel=True, activation_type=quantization.QuantType.QUInt8
-    )
-    report = export(model, folder / "ours", data=x, formats=["onnx"], int8=True, **options)
-    return {"usual": usual, "peer": peer, "ours": folder / "ours/model.int8.onnx"}, report
+@dataclass
+class Case:
+    """The export gets the rows `given`; the divergence is measured on the `unseen` ones."""
+
+    original: Original
+    given: np.ndarray
+    unseen: np.ndarray
+    given_labels: np.ndarray | None = None
+    unseen_labels: np.ndarray | None = None
 
 
-def speed(scratch):
-    columns = [
-        f"{side}, {batch}" for side in ("Peer", "Ours") for batch in ("batch 1", "large batch")
-    ]
-    header("Speed-up over the usual float32 export", "Model", *columns, "Our size")
-    ratios = {"peer": [], "ours": []}
-    for name, (_, large) in list(NETWORKS.items())[1:]:
-        model = build(name)
-        # These weights are random, so their accuracy says nothing: let every layer be int8.
-        files, _ = quantized_files(model, data(model, 64), scratch / name, int8_tolerance=1)
-        runners = {side: onnx_runner(path) for side, path in files.items()}
-        for batch in (1, large):
-            ms = race({side: on(data(model, batch, 1)) for side, on in runners.items()})
-            for side, found in ratios.items():
-                found.append(ms["usual"] / ms[side])
-        size = files["ours"].stat().st_size / files["usual"].stat().st_size
-        row(name, *(times(r) for found in ratios.values() for r in found[-2:]), f"{size:.0%}")
-    for side, found in ratios.items():
-        print(f"\nGeometric mean, {side}: {geometric_mean(found)}")
-
-
-def equalise(graph):
-    """Cross-layer equalisation (Nagel et al., 2019) of each Conv, ReLU, [max pool,] Conv."""
-    for first in graph:
-        path = [first]
-        while len(uses := path[-1].outputs[0].uses) == 1:
-            path.append(uses[0])
-            if type(uses[0].operation) not in (L.ReLU, L.MaxPooling2D):
-                break
-        second = path[-1]
-        if len(path) > 2 and type(first.operation) is type(second.operation) is L.Conv2D:
-            left, right = (np.abs(only_group(current(n))["kernel"]) for n in (first, second))
-            scale = np.sqrt(right.max((0, 1, 3)) / left.max((0, 1, 2))).reshape(1, 1, 1, -1)
-            first.edit = rule_for(first.operation).backward(first, Affine.of(scale, 0))
-            second.edit = rule_for(second.operation).forward(second, [Affine.of(1 / scale, 0)])
-
-
-def accuracy(scratch):
-    columns = ("float32", "Peer", "Ours", "Ours, equalised", "Layers in float32")
-    header("Test accuracy on Fashion-MNIST, % (changed answers, %)", "Model", *columns)
-    fashion = load_data("fashion_mnist")
-    batches = np.array_split(fashion.x_test.astype("float32"), 40)
-    for make in (cnn, residual_network):
+def case(name):
+    if name == "fashion":
         keras.utils.set_random_seed(0)
-        model = make()
-        model.fit(fashion.x_train, fashion.y_train, batch_size=64, epochs=2, verbose=0)
-        files, report = quantized_files(model, fashion.x_train, scratch / model.name)
-        equalised = fold_and_rewrite(model, equalise).model
-        export(equalised, scratch / "equalised", data=fashion.x_train, formats=["onnx"], int8=True)
-        answers = []
-        for path in (*files.values(), scratch / "equalised/model.int8.onnx"):
-            on = onnx_runner(path)
-            answers.append(np.concatenate([on(x)()[0].argmax(1) for x in batches]))
-        cells = [
-            f"{np.mean(a == fashion.y_test) * 100:.2f} ({np.mean(a != answers[0]) * 100:.2f})"
-            for a in answers
-        ]
-        row(model.name, *cells, len(report.int8.float32_layers))
+        model, data = cnn(), load_data("fashion_mnist")
+        model.fit(data.x_train, data.y_train, batch_size=64, epochs=2, verbose=0)
+        x_train, x_test = data.x_train.astype("float32"), data.x_test.astype("float32")
+        return Case(open_model(model), x_train, x_test, data.y_train, data.y_test)
+    if name in pretrained.RESNETS:
+        source, origin, unit = pretrained.resnet(name), *pretrained.IMAGENET
+    else:
+        source, low, high = name.rsplit(":", 2)
+        unit = 255 / (float(high) - float(low))
+        origin = -float(low) * unit
+    original = open_model(source)
+    size = original.model.inputs[0].shape[1:3]
+    counts = (512, 256) if size[0] > 128 else (2048, 2048)
+    images = (pretrained.crops(count, size, seed) for seed, count in enumerate(counts))
+    return Case(original, *((x - origin) / unit for x in images))
+
+
+class Feeds(quantization.CalibrationDataReader):
+    """Hands over one range of batches at a time, so that the histograms fit in memory."""
+
+    def __init__(self, feeds):
+        self.feeds, self.left = feeds, iter(feeds)
+
+    def __len__(self):
+        return len(self.feeds)
+
+    def set_range(self, start_index, end_index):
+        self.left = iter(self.feeds[start_index:end_index])
+
+    def get_next(self):
+        return next(self.left, None)
+
+
+def write_peers(usual, x, folder):
+    prepared = folder / "prepared.onnx"
+    quantization.quant_pre_process(usual, prepared, skip_symbolic_shape=True)
+    name = session(prepared).get_inputs()[0].name
+    feeds = [{name: batch} for batch in batches(x)]
+    # Probabilities in 8 bits would add a divergence that says nothing about the calibration.
+    softmaxes = [node.name for node in onnx.load(prepared).graph.node if node.op_type == "Softmax"]
+    for method in METHODS:
+        for bits in (7, 8):
+            quantization.quantize_static(
+                prepared,
+                folder / f"{method}, {bits}.onnx",
+                Feeds(feeds),
+                per_channel=True,
+                reduce_range=bits == 7,
+                activation_type=quantization.QuantType.QUInt8,
+                nodes_to_exclude=softmaxes,
+                calibrate_method=quantization.CalibrationMethod[method],
+                calibration_cache_path=folder / f"{method}.json",
+                extra_options={"CalibStridedMinMax": 1},
+            )
+    if importlib.util.find_spec("nncf"):
+        # This turns its usage statistics off.
+        os.environ["NNCF_CI"] = "1"
+        import nncf
+
+        model = nncf.quantize(onnx.load(prepared), nncf.Dataset(feeds), subset_size=len(feeds))
+        onnx.save(model, folder / "NNCF.onnx")
+
+
+def batches(x):
+    return np.split(x, range(BATCH, len(x), BATCH))
+
+
+def log_probabilities(path, x):
+    on = onnx_runner(path)
+    y = np.concatenate([on(batch)()[0] for batch in batches(x)]).astype("float64")
+    y = np.exp(y - y.max(1, keepdims=True)) if y.min() < 0 else y
+    return np.log(np.maximum(y / y.sum(1, keepdims=True), 1e-30))
+
+
+def measured(path, wanted, found):
+    got = log_probabilities(path, found.unseen)
+    labels = found.unseen_labels
+    return {
+        "divergence": (np.exp(wanted) * (wanted - got)).sum(1).mean(),
+        "same": (wanted.argmax(1) == got.argmax(1)).mean(),
+        "accuracy": None if labels is None else (got.argmax(1) == labels).mean(),
+    }
+
+
+def prepare(name, folder):
+    """Write and measure whichever of our files and the peers' are not in `folder` yet."""
+    ours, theirs = folder / "ours/measured.json", folder / "peers/measured.json"
+    if not (ours.exists() and theirs.exists()):
+        found = case(name)
+        np.save(folder / "batch.npy", found.unseen[:BATCH])
+        options = {"data": found.given, "labels": found.given_labels, "formats": ["onnx"]}
+        report = export(found.original, ours.parent, int8=True, **options).int8
+        wanted = log_probabilities(ours.with_name("model.onnx"), found.unseen)
+        result = measured(ours.with_name("model.int8.onnx"), wanted, found)
+        kept = {"kept": len(report.float32_layers), "size": report.size_ratio}
+        ours.write_text(json.dumps({"Ours": result | kept}))
+    if not theirs.exists():
+        with contextlib.redirect_stdout(io.StringIO()):
+            usual_export(found.original.model, theirs.parent)
+            usual = theirs.with_name("model.onnx")
+            write_peers(usual, found.given[: report.calibration_rows], theirs.parent)
+        paths = {peer: theirs.with_name(f"{peer}.onnx") for peer in PEERS} | {"float32": usual}
+        results = {k: measured(path, wanted, found) for k, path in paths.items() if path.exists()}
+        theirs.write_text(json.dumps(results))
+    return json.loads(ours.read_text()) | json.loads(theirs.read_text())
+
+
+def divergence(folders, results):
+    ratios = ("Ours / best at 7 bits", "Ours / best at 8")
+    header("KL divergence from float32, in thousandths", "Model", *PEERS, "Ours", *ratios)
+    for name, found in results.items():
+        kl = {side: 1e3 * result["divergence"] for side, result in found.items()}
+        best = [min(kl[f"{method}, {bits}"] for method in METHODS) for bits in (7, 8)]
+        cells = (kl.get(side, "-") for side in (*PEERS, "Ours"))
+        row(name, *cells, *(f"{kl['Ours'] / peer:.2f}" for peer in best))
+    header("Same top class as float32 (accuracy), %", "Model", "float32", *PEERS, "Ours")
+    for name, found in results.items():
+        row(name, *(_shares(found.get(side)) for side in ("float32", *PEERS, "Ours")))
+
+
+def _shares(result):
+    if not result:
+        return "-"
+    accuracy = "" if result["accuracy"] is None else f" ({100 * result['accuracy']:.2f})"
+    return f"{100 * result['same']:.1f}{accuracy}"
+
+
+def speed(folders, results):
+    sides = {"onnxruntime": "peers/MinMax, 8", "NNCF": "peers/NNCF", "Ours": "ours/model.int8"}
+    columns = ("Ours / onnxruntime", "Our layers in float32", "Our size")
+    header("Speed over the usual float32 export", "Model", "Batch", *sides, *columns)
+    for name, folder in folders.items():
+        paths = {k: folder / f"{file}.onnx" for k, file in (sides | {"": "peers/model"}).items()}
+        runners = {side: onnx_runner(path) for side, path in paths.items() if path.exists()}
+        x, ours = np.load(folder / "batch.npy"), results[name]["Ours"]
+        for batch in (1, BATCH):
+            ms = race({side: on(x[:batch]) for side, on in runners.items()})
+            cells = (times(ms[""] / ms[side]) if side in ms else "-" for side in sides)
+            lead = times(ms["onnxruntime"] / ms["Ours"])
+            row(name, batch, *cells, lead, ours["kept"], f"{ours['size']:.0%}")
+
+
+def main():
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("models", nargs="*", default=list(pretrained.RESNETS))
+    parser.add_argument("--tables", nargs="+", default=["divergence", "speed"])
+    parser.add_argument("--keep", type=Path, help="keep the files here, and reuse those it has")
+    options = parser.parse_args()
+    logging.disable(logging.WARNING)
+    with tempfile.TemporaryDirectory() as scratch:
+        folders, results = {}, {}
+        for model in options.models:
+            name = Path(model.rsplit(":", 2)[0]).stem
+            folders[name] = (options.keep or Path(scratch)) / name
+            folders[name].mkdir(parents=True, exist_ok=True)
+            results[name] = prepare(model, folders[name])
+        for table in options.tables:
+            {"divergence": divergence, "speed": speed}[table](folders, results)
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        for part in sys.argv[1:] or ["speed", "accuracy"]:
-            globals()[part](Path(folder))
+    main()

@@ -6,7 +6,8 @@ from keras import layers as L
 
 # name: (blocks a stage, the kernel sizes in a block)
 RESNETS = {"resnet18": ((2, 2, 2, 2), (3, 3)), "resnet50": ((3, 4, 6, 3), (1, 3, 1))}
-IMAGENET_MEAN, IMAGENET_SPREAD = np.float32([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]) * 255
+# The mean and the spread of each colour, which the inputs are normalised by.
+IMAGENET = np.float32([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]) * 255
 
 
 def resnet(name):
@@ -52,7 +53,9 @@ def resnet(name):
             x = block(x, f"layer{stage + 1}.{index}", sizes, 2 if stage and not index else 1)
     x = L.GlobalAveragePooling2D()(x)
     logits = applied(L.Dense(1000, name="fc"), [stored["fc.weight"].T, stored["fc.bias"]], x)
-    return keras.Model(image, logits, name=name)
+    model = keras.Model(image, logits, name=name)
+    model.compile(loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    return model
 
 
 def photographs():

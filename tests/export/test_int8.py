@@ -1,12 +1,13 @@
 import json
 
+import keras
 import numpy as np
 import onnx
 import pytest
 from keras import layers as L
 
 from keras_bn import BatchNorm, InputError
-from keras_bn_export import CheckFailed, export
+from keras_bn_export import CheckFailed, export, verify
 from keras_bn_export.formats.onnx import runtime
 from keras_bn_models import cnn, load_data
 from tests.export.judge import op_types, run_onnx
@@ -17,8 +18,6 @@ ONNX = {"formats": ["onnx"], "int8": True}
 
 @pytest.fixture(scope="module")
 def trained():
-    import keras
-
     keras.utils.set_random_seed(0)
     model, digits = cnn(), load_data()
     model.fit(digits.x_train[:2048], digits.y_train[:2048], verbose=0)
@@ -103,3 +102,55 @@ def test_a_missed_threshold_writes_nothing(saved, model, tmp_path, command, rng)
     )
     assert command("export", saved, "-o", tmp_path / "out", *options)[0] == 1
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("last", [L.Dense, lambda units: L.Conv1D(units, 1)])
+def test_the_last_layer_gives_float32(tmp_path, rng, last):
+    """One channel is 200 times the other, so a shared range would leave that a single level."""
+    model = chain((6, 4), L.Conv1D(32, 1, activation="relu"), last(2))
+    model.layers[-1].kernel.assign(model.layers[-1].kernel * np.float32([100, 0.5]))
+    x, path = rng.normal(size=(400, 6, 4)).astype("float32"), tmp_path / "model.int8.onnx"
+    export(model, tmp_path, data=x, **ONNX)
+    wanted = np.asarray(model(x))
+    assert (np.std(run_onnx(path, x)[0] - wanted, (0, 1)) < 0.03 * wanted.std((0, 1))).all()
+    assert "QLinearConv" in running(path)
+
+
+def test_an_average_pool_has_its_own_range_and_a_dead_channel_its_bias(tmp_path, rng):
+    stack = [L.Conv2D(4, 1, activation="relu"), L.AveragePooling2D(16), L.Flatten(), L.Dense(2)]
+    model, x = chain((32, 32, 2), *stack), rng.normal(size=(128, 32, 32, 2))
+    x *= rng.random((128, 32, 32, 1)) < 0.02
+    stack[0].kernel.assign(stack[0].kernel * np.float32([1, 1, 1, 1e-12]))
+    stack[0].bias.assign([0, 0, 0, 0.01])
+    report = export(model, tmp_path, data=x, **ONNX).int8
+    assert (report.float32_layers, report.error < 0.025) == ((), True)
+    assert "QLinearAveragePool" in running(tmp_path / "model.int8.onnx")
+
+
+@pytest.mark.thorough
+def test_masked_attention_and_shared_weights(tmp_path, rng):
+    tokens, shared = keras.Input((8,), dtype="int32"), L.Dense(16, "relu")
+    x = shared(shared(L.Embedding(20, 16, mask_zero=True)(tokens)))
+    x = L.LayerNormalization()(L.Add()([x, L.MultiHeadAttention(2, 8)(x, x)]))
+    model = keras.Model(tokens, L.Dense(3)(L.GlobalAveragePooling1D()(x)))
+    data = rng.integers(1, 20, (400, 8)) * (np.arange(8) < rng.integers(2, 8, (400, 1)))
+    report = export(model, tmp_path, data=data, int8_tolerance=0.1, **ONNX)
+    assert report.int8.float32_layers == ()
+    stored = onnx.load(tmp_path / "model.int8.onnx").graph.initializer
+    assert [t.dims for t in stored if t.data_type == onnx.TensorProto.INT8].count([16, 16]) <= 5
+
+
+def test_a_model_with_nothing_to_quantise(tmp_path, rng):
+    with pytest.raises(InputError, match="no Dense or Conv layer that int8 could speed up"):
+        export(chain((4, 2), L.Conv1D(2, 3)), tmp_path, data=rng.normal(size=(64, 4, 2)), **ONNX)
+
+
+def test_verify_judges_the_int8_file_on_new_data(model, tmp_path, rng):
+    x = rng.normal(size=(400, 4))
+    labels = np.argmax(model(x), 1)
+    made = export(model, tmp_path, data=x, labels=labels, **ONNX).int8
+    assert made.accuracy[0].original == 1
+    assert "accuracy of scores: 100.00% ->" in str(made)
+    assert verify(model, tmp_path, data=x, labels=labels).int8.measures == made.measures
+    with pytest.raises(CheckFailed, match="model.int8.onnx is not accurate enough"):
+        verify(model, tmp_path, data=x * 5)
