@@ -12,8 +12,6 @@ SUMS = frozenset(
     AvgPool3D Sum Mean Cumsum FusedBatchNormV3 ResizeBilinear ResizeBicubic ScaleAndTranslate
     RFFT RFFT2D""".split()
 )
-# Sums without weights, which may be as long as an image has pixels.
-TOTALS = frozenset("Sum Mean AvgPool AvgPool3D".split())
 ARITHMETIC = frozenset(
     """Add AddV2 AddN BiasAdd Sub Mul RealDiv DivNoNan Reciprocal Square SquaredDifference Pow Sqrt
     Rsqrt Exp Expm1 Log Log1p Tanh Erf Softmax Softsign LeakyRelu Prod Cumprod Tan Asin Acos Atan

@@ -7,6 +7,7 @@ themselves how much they can move. This is Monte Carlo arithmetic.
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,8 +26,8 @@ from . import ops
 _PAIRS = 16
 # Below this, numbers lose digits. Those of the other dtypes are too small to matter.
 _SMALLEST_NORMAL = {"float16": 2.0**-14}
-# Of float32, in which every runtime adds.
-_HALF_A_ROUNDING = 2.0**-25
+# The roundings of this many terms can add up to more than a nudge.
+_LONG = 1024
 
 # The index of an output, or the layer whose activation's input is meant.
 Place = int | str
@@ -97,7 +98,9 @@ class _Nudger:
             # Nudging the terms, not the sum, shows what is lost where they cancel.
             op, terms = results[0].op, self.nudged(operands[0])
             again = op.graph.create_op(kind, [terms, *operands[1:]], attrs=dict(op.node_def.attr))
-            return [self.drifted(terms, again.outputs[0])] if kind in ops.TOTALS else again.outputs
+            if _is_long_total(kind, operands, results[0]):
+                return [self.drifted(terms, operands[1], again.outputs[0])]
+            return again.outputs
         if not results or not _holds_data(results[0]):
             return None
         if kind in ops.APPROXIMATED:
@@ -126,14 +129,31 @@ class _Nudger:
             moved += noise * tf.nn.relu(at_least - tf.abs(wide))
         return tf.cast(moved, x.dtype)
 
-    def drifted(self, terms: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
-        """Adding equal terms one by one rounds the same way each time, so the errors add up."""
-        count = tf.cast(tf.size(terms) // tf.maximum(tf.size(total), 1), self.nudge.dtype)
-        drift = count * tf.clip_by_value(self.nudge, -_HALF_A_ROUNDING, _HALF_A_ROUNDING)
-        noise = self.noise(total, drift)
+    def drifted(self, terms: tf.Tensor, axes: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
+        """Adding many equal terms rounds the same way each time, so the errors pile up.
+
+        How far is measured: the terms are added one by one in float32, and in float64.
+        """
+        rank = terms.shape.rank
+        summed = sorted(int(axis) % rank for axis in np.ravel(tf.get_static_value(axes)))
+        order = [*(axis for axis in range(rank) if axis not in summed), *summed]
+        rows = tf.reshape(tf.cast(tf.transpose(terms, order), "float32"), [tf.size(total), -1])
+        wide = tf.cast(rows, "float64")
+        lost = tf.cast(tf.cumsum(rows, 1)[:, -1], "float64") - tf.reduce_sum(wide, 1)
+        share = tf.reduce_max(tf.math.divide_no_nan(tf.abs(lost), tf.reduce_sum(tf.abs(wide), 1)))
+        noise = self.noise(total, 2 * share * tf.sign(self.nudge))
         return tf.cast(tf.cast(total, noise.dtype) * (1 + noise), total.dtype)
+
+
+def _is_long_total(kind: str, operands: ops.Tensors, result: tf.Tensor) -> bool:
+    if kind not in ("Sum", "Mean") or (axes := tf.get_static_value(operands[1])) is None:
+        return False
+    sizes = [operands[0].shape[int(axis)] for axis in np.ravel(axes)]
+    return result.dtype != tf.float64 and math.prod(size or _LONG for size in sizes) >= _LONG
 
 
 def _holds_data(x: tf.Tensor) -> bool:
     """Scalars and vectors of a known size are sizes and per-channel constants."""
-    return bool(x.dtype.is_floating and not (x.shape.is_fully_defined() and x.shape.rank < 2))
+    if not x.dtype.is_floating or x.shape.rank is None:
+        return False
+    return bool(x.shape.rank >= 2 or not x.shape.is_fully_defined())
