@@ -11,12 +11,13 @@ from typing import Any
 from keras_bn import InputError
 from keras_bn.folding import Folding
 from keras_bn.rewrites import REWRITES
+from keras_bn.statistics import scale_advice
 
 from . import int8 as quantization
 from . import publishing
 from .backends import on_any_backend
 from .check import Judge
-from .data import Data, inputs_for, open_data, scale_advice
+from .data import Data, inputs_for, open_data
 from .errors import CheckFailed
 from .formats import DEFAULT_FORMATS, FORMATS, Format
 from .model import InputShape, Source, on_the_cpu, open_model
@@ -100,9 +101,7 @@ def export(
         if int8 and source:
             gate = quantization.Gate.of(original, judge.reference, source, int8_tolerance, progress)
         files, quantised = [], []
-        notes = [*original.notes, *judge.reference.notes]
-        if source and (advice := scale_advice(original.model, source)):
-            notes.append(advice)
+        notes = _notes(judge, source)
         for kind in kinds:
             folded = plain.model if plain and not kind.for_serving else served.model
             subject = dataclasses.replace(judge.subject, model=folded)
@@ -166,7 +165,7 @@ def verify(
     progress("Running the original model")
     inputs = inputs_for(original.model, source, input_shape)
     judge = Judge(original, inputs, _sample(source), tolerance)
-    files, quantised, notes = [], [], [*original.notes, *judge.reference.notes]
+    files, quantised, notes = [], [], _notes(judge, source)
     for path, kind in targets.items():
         progress(f"Checking {path.name}")
         if not stored or path.name != kind.int8_name:
@@ -203,6 +202,11 @@ def _check_tolerance(name: str, value: float | None) -> None:
 
 def _sample(source: Data | None) -> list[list[Any]]:
     return [rows.arrays for rows in source.sample(CHECKED_ROWS)] if source else []
+
+
+def _notes(judge: Judge, source: Data | None) -> list[str]:
+    on_data = [*source.notes, scale_advice(source)] if source else []
+    return [*judge.original.notes, *judge.reference.notes, *filter(None, on_data)]
 
 
 def _targets(path: Path) -> tuple[dict[Path, Format], publishing.Stored | None]:

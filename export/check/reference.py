@@ -23,6 +23,8 @@ from .probes import BATCH_WORK, Prober
 
 # An eager loop takes milliseconds a step, and tracing one takes as long as this many.
 _LONG_SEQUENCE = 64
+# The user's rows count until the model has computed this many values on them.
+_DATA_WORK = 2**28
 # Of a larger output, as a language model gives for its whole vocabulary, a case keeps a part.
 _KEPT_VALUES = 2**18
 
@@ -86,7 +88,7 @@ class Reference:
 
     def take(self, rows: Arrays) -> tuple[Arrays, Observation]:
         """Make cases of the user's rows, and return one of those batches."""
-        pending = batches(self.inputs, rows, first=(3,))[:1]
+        pending = batches(self.inputs, rows, first=(2,))[:1]
         taken: list[tuple[Arrays, Observation]] = []
         while pending:
             if not (seen := self.offer("your data", batch := pending.pop(0), edge=False)):
@@ -98,7 +100,8 @@ class Reference:
             if not taken:
                 # The first batch shows how many rows fit in the others.
                 size = max(BATCH_WORK * len(batch[0]) // seen.work, 1)
-                rest = [x[len(batch[0]) :] for x in rows]
+                stop = max(_DATA_WORK * len(batch[0]) // seen.work, len(batch[0]) + 1)
+                rest = [x[len(batch[0]) : stop] for x in rows]
                 pending = batches(self.inputs, rest, first=[1, *[size] * len(rest[0])])
             taken.append((batch, seen))
         return max(taken, key=lambda pair: len(pair[0][0]))

@@ -6,9 +6,9 @@ themselves how much they can move. This is Monte Carlo arithmetic.
 """
 
 import functools
-import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import keras
@@ -18,6 +18,7 @@ from keras import tree
 
 from keras_bn.statistics import restoring
 
+from ..formats.grappler import unoptimised
 from ..formats.tracing import concrete, inner_functions_inlined
 from ..model import Arrays, Inputs, recording, to_array
 from . import ops
@@ -33,25 +34,41 @@ _LONG = 1024
 Place = int | str
 
 
+@dataclass
+class _Moves:
+    """What the runs so far have shown of one tensor. The next file starts from there."""
+
+    plain: np.ndarray | None
+    furthest: np.ndarray = field(default_factory=lambda: np.zeros(()))
+    runs: int = 0
+
+
 class Rounding:
     """Traces the model on first use: most files are close enough without asking."""
 
     def __init__(self, model: keras.Model, inputs: Inputs, inside: set[str], nudge: float) -> None:
         self.model, self.inputs, self.inside, self.nudge = model, inputs, inside, nudge
+        self.known: dict[tuple[int, Place], _Moves] = {}
 
     def moves(self, arrays: Arrays, place: Place) -> Iterator[np.ndarray]:
-        """How far each value at `place` moves in one run after another."""
-        plain = self.run(arrays, 0, 0.0).get(place)
-        if plain is None:
-            return
-        for seed, sign in itertools.product(range(_PAIRS), (1, -1)):
+        """The furthest that each value at `place` has moved, after more and more runs."""
+        key = id(arrays), place
+        if key not in self.known:
+            self.known[key] = _Moves(self.run(arrays, 0, 0.0).get(place))
+        known = self.known[key]
+        yield known.furthest
+        while known.plain is not None and known.runs < 2 * _PAIRS:
+            seed, sign = known.runs // 2, (-1) ** known.runs
             nudged = self.run(arrays, seed, sign * self.nudge).get(place)
-            if nudged is not None and nudged.shape == plain.shape:
-                yield distance(plain, nudged, missing=0.0)
+            known.runs += 1
+            if nudged is not None and nudged.shape == known.plain.shape:
+                move = distance(known.plain, nudged, missing=0.0)
+                known.furthest = np.maximum(known.furthest, move)
+                yield known.furthest
 
     def run(self, arrays: Arrays, seed: int, nudge: float) -> dict[Place, np.ndarray]:
         try:
-            with restoring(self.model):
+            with restoring(self.model), unoptimised():
                 outputs, inner = self.function(
                     list(map(tf.constant, arrays)), tf.constant(seed), tf.constant(nudge, "float64")
                 )

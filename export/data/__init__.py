@@ -4,7 +4,7 @@ from keras_bn.data import Data, PixelRange, Rows, by_shape
 
 from .cutting import batches, cut
 from .opening import inputs_for, open_data
-from .scale import require_trained_scale, scale_advice
+from .scale import require_trained_scale
 
 __all__ = [
     "Data",
@@ -16,5 +16,4 @@ __all__ = [
     "inputs_for",
     "open_data",
     "require_trained_scale",
-    "scale_advice",
 ]

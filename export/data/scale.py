@@ -1,15 +1,10 @@
 """Refuse data that a model's BNs have plainly never seen the like of."""
 
-import keras
 
 from keras_bn import InputError, statistics
 from keras_bn.data import Data
 
 _ROWS, _BYTES = 256, 2**25
-
-
-def scale_advice(model: keras.Model, data: Data | None) -> str | None:
-    return statistics.scale_advice(data) if data else None
 
 
 def require_trained_scale(data: Data) -> None:

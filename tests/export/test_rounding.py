@@ -123,7 +123,7 @@ def image(head):
 
 
 def long_sum():
-    return L.GlobalAveragePooling2D(), L.Dense(3)
+    return L.Conv2D(8, 1, activation="relu"), L.GlobalAveragePooling2D(), L.Dense(3)
 
 
 def very_deep(x):
@@ -137,7 +137,7 @@ def very_deep(x):
         (lambda _: image(lambda y: ops.cast(y * 255, "uint8")), (64, 64, 3)),
         (lambda _: image(lambda y: ops.round(y * 1000)), (64, 64, 3)),
         (lambda _: image(lambda y: ops.argmax(y, -1)), (64, 64, 3)),
-        (lambda _: chain((400, 400, 1), L.ReLU(0.3), L.Conv2D(8, 1), *long_sum()), (400, 400, 1)),
+        (lambda _: chain((400, 400, 1), *long_sum()), (400, 400, 1)),
         pytest.param(very_deep, (16,), marks=pytest.mark.thorough),
     ],
     ids=["tiny probabilities", "bytes", "rounded", "classes", "a long sum", "deep"],

@@ -11,6 +11,7 @@ from keras_bn import InputError
 
 from ...model import Arrays, Inputs, Port
 from ..artifact import Runner, natural, ordered
+from ..grappler import unoptimised
 from ..tracing import flattened, make_constant
 
 
@@ -52,7 +53,7 @@ class SavedModelFolder:
         tensors = [tf.constant(x) for x in arrays]
         function = tf.function(lambda *given: run(list(given))).get_concrete_function(*tensors)
         fed, fetched = ([t.name for t in side] for side in (function.inputs, function.outputs))
-        graph_def = flattened(function.graph.as_graph_def(), fed, fetched)
+        graph_def = _inlined(function.graph.as_graph_def(), fed, fetched)
         for node in graph_def.node:
             if node.op == "Placeholder":
                 # Its readers get the real tensor, but a placeholder for a variable would still run.
@@ -65,4 +66,15 @@ class SavedModelFolder:
             operations = tf.import_graph_def(graph_def, feed, computed)
             return [y for op in reversed(operations) for y in op.outputs if y.dtype.is_floating]
 
-        yield from everything(*tensors, *function.captured_inputs)
+        with unoptimised():
+            found = everything(*tensors, *function.captured_inputs)
+        yield from found
+
+
+def _inlined(graph_def: Any, fed: list[str], fetched: list[str]) -> Any:
+    """The flattened graph. It has new functions for branches, which the runtime must be told of."""
+    known = {function.signature.name for function in graph_def.library.function}
+    flat, new = flattened(graph_def, fed, fetched), tf.compat.v1.GraphDef()
+    new.library.function.extend(f for f in flat.library.function if f.signature.name not in known)
+    tf.import_graph_def(new)
+    return flat
