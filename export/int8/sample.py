@@ -123,7 +123,8 @@ class _Pool:
 
     def __init__(self, kinds: list[OutputKind], capacity: int) -> None:
         self.kinds, self.capacity = kinds, capacity
-        self.random = np.random.default_rng(0)
+        # With a usual seed, the tickets would be the very numbers of some made-up data.
+        self.random = np.random.default_rng(list(b"tickets"))
         self.parts: list[Rows] = []
         self.tickets = np.zeros(0)
         # Pairs of a row and a group. Group 0 is all rows; the others are numbered classes.

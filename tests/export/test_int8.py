@@ -117,27 +117,28 @@ def test_the_last_layer_gives_float32(tmp_path, rng, last):
 
 
 def test_an_average_pool_has_its_own_range_and_a_dead_channel_its_bias(tmp_path, rng):
-    stack = [L.Conv2D(4, 1, activation="relu"), L.AveragePooling2D(16), L.Flatten(), L.Dense(2)]
-    model, x = chain((32, 32, 2), *stack), rng.normal(size=(128, 32, 32, 2))
-    x *= rng.random((128, 32, 32, 1)) < 0.02
-    stack[0].kernel.assign(stack[0].kernel * np.float32([1, 1, 1, 1e-12]))
-    stack[0].bias.assign([0, 0, 0, 0.01])
-    report = export(model, tmp_path, data=x, **ONNX).int8
-    assert (report.float32_layers, report.error < 0.025) == ((), True)
+    stack = [L.Conv2D(3, 1, activation="relu"), L.AveragePooling2D(16), L.Flatten(), L.Dense(2)]
+    model, x = chain((32, 32, 2), *stack), rng.normal(size=(400, 32, 32, 2))
+    stack[0].set_weights([np.reshape([1, 0, 1e-12, 0, 1, 0], (1, 1, 2, 3)), np.array([0, 0, 0.3])])
+    assert export(model, tmp_path, data=x, int8_tolerance=0.1, **ONNX).int8.float32_layers == ()
+    graph = onnx.load(tmp_path / "model.int8.onnx").graph
+    stored = {t.name: onnx.numpy_helper.to_array(t) for t in graph.initializer}
+    steps = [stored[node.input[1]] for node in graph.node if node.op_type == "QuantizeLinear"]
+    assert steps[2] < steps[1] / 5
     assert "QLinearAveragePool" in running(tmp_path / "model.int8.onnx")
 
 
 @pytest.mark.thorough
 def test_masked_attention_and_shared_weights(tmp_path, rng):
-    tokens, shared = keras.Input((8,), dtype="int32"), L.Dense(16, "relu")
-    x = shared(shared(L.Embedding(20, 16, mask_zero=True)(tokens)))
+    tokens, shared = keras.Input((8,), dtype="int32"), L.Dense(72, "relu")
+    x = shared(shared(L.Embedding(20, 72, mask_zero=True)(tokens)))
     x = L.LayerNormalization()(L.Add()([x, L.MultiHeadAttention(2, 8)(x, x)]))
     model = keras.Model(tokens, L.Dense(3)(L.GlobalAveragePooling1D()(x)))
     data = rng.integers(1, 20, (400, 8)) * (np.arange(8) < rng.integers(2, 8, (400, 1)))
     report = export(model, tmp_path, data=data, int8_tolerance=0.1, **ONNX)
     assert report.int8.float32_layers == ()
     stored = onnx.load(tmp_path / "model.int8.onnx").graph.initializer
-    assert [t.dims for t in stored if t.data_type == onnx.TensorProto.INT8].count([16, 16]) <= 5
+    assert [t.dims for t in stored if t.data_type == onnx.TensorProto.INT8].count([72, 72]) == 1
 
 
 def test_a_model_with_nothing_to_quantise(tmp_path, rng):
