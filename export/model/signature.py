@@ -1,5 +1,6 @@
 """What a model takes and returns: names, shapes, dtypes and nesting."""
 
+import keyword
 import re
 from collections import Counter
 from collections.abc import Iterable
@@ -30,7 +31,7 @@ class Port:
     @property
     def key(self) -> str:
         """Its name in a SavedModel signature, where TensorFlow allows few characters."""
-        return re.sub(r"[^A-Za-z0-9_.-]|^[_.-]", lambda match: f"x{ord(match[0]):x}", self.name)
+        return re.sub(r"[^A-Za-z0-9_.-]|^[_.-]", _escape, self.name)
 
     @property
     def spec(self) -> tf.TensorSpec:
@@ -44,6 +45,27 @@ class Port:
                 else array.astype(object)
             )
         return array.astype(self.dtype)
+
+
+class _RenamedPort(Port):
+    @property
+    def key(self) -> str:
+        return re.sub(r"[^a-z0-9_]|^_", _escape, self.name) + "_"
+
+
+def _escape(match: re.Match[str]) -> str:
+    return f"x{ord(match[0]):x}"
+
+
+def _input_ports(names: list[str], specs: list[tuple[Shape, str]]) -> tuple[Port, ...]:
+    """TensorFlow also makes a Python parameter of each key, which must be legal and unique."""
+    ports = [Port(name, *spec) for name, spec in zip(names, specs, strict=True)]
+    parameters = [re.sub(r"\W", "_", port.key.lower()) for port in ports]
+    counts = Counter([*parameters, *keyword.kwlist, "self"])
+    return tuple(
+        port if counts[parameter] == 1 else _RenamedPort(port.name, port.shape, port.dtype)
+        for port, parameter in zip(ports, parameters, strict=True)
+    )
 
 
 @dataclass(frozen=True)
@@ -99,7 +121,7 @@ def inputs_of(
             f"{model.name!r} does not declare its inputs. Pass example data (--data, or data=) "
             "or their shapes (--input-shape, or input_shape=)."
         )
-    ports = tuple(Port(name, *rest) for name, rest in zip(names, shapes, strict=True))
+    ports = _input_ports(names, shapes)
     inputs = Inputs(ports, tree.map_structure(lambda _: 0, structure))
     wanted = _by_name(given, names)
     return inputs.with_shapes(
@@ -116,7 +138,7 @@ def _from_shapes(model: keras.Model, given: dict[str, Shape] | list[Shape]) -> I
         structure = [0] * len(given) if len(given) > 1 else 0
     names = _names(structure, ["input"] * len(given))
     shapes, dtype = _by_name(given, names), _dtype_for(model, np.zeros(0))
-    return Inputs(tuple(Port(name, (None, *shapes[name]), dtype) for name in names), structure)
+    return Inputs(_input_ports(names, [((None, *shapes[n]), dtype) for n in names]), structure)
 
 
 def _by_name(given: dict[str, Shape] | list[Shape], names: list[str]) -> dict[str, Shape]:

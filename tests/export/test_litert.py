@@ -88,7 +88,7 @@ def test_ends_have_the_models_names_and_order(tmp_path):
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
 def test_half_precision_becomes_float32(policy, tmp_path):
     keras.config.set_dtype_policy(policy)
-    model = chain((4, 3), L.Conv1D(3, 2), BatchNorm(), L.LSTM(2))
+    model = chain((4, 3), L.Conv1D(3, 2, activation="gelu"), BatchNorm(), L.LSTM(2))
     assert "computes in float32" in " ".join(assert_exports(model, tmp_path, 3e-2).notes)
 
 

@@ -7,11 +7,24 @@ import keras
 import tensorflow as tf
 from keras import layers, ops
 
+from keras_bn.graph import walk
+
 from .loops import builtin_loop, has_stock_loop
 
 
-def builtin_stand_ins(layer: keras.Layer, *, unrolled: bool) -> dict[str, Any]:
-    """The attributes to replace on `layer` while it is traced; none for most layers."""
+def builtin_stand_ins(model: keras.Model, *, unrolled: bool) -> list[tuple[Any, dict[str, Any]]]:
+    """What to replace while the model is traced, as `standing_in` takes it."""
+    gelu = tf.nn.gelu
+
+    def in_float32(features: tf.Tensor, approximate: bool = False, name: Any = None) -> tf.Tensor:
+        # The converter knows a GELU by its constants, which half precision would round.
+        return tf.cast(gelu(tf.cast(features, tf.float32), approximate, name), features.dtype)
+
+    changes = [(layer, _for_layer(layer, unrolled=unrolled)) for _, layer in walk(model)]
+    return [(tf.nn, {"gelu": in_float32}), *changes]
+
+
+def _for_layer(layer: keras.Layer, *, unrolled: bool) -> dict[str, Any]:
     if has_stock_loop(layer):
         return builtin_loop(layer, unrolled=unrolled)
     if type(layer) is layers.IntegerLookup:

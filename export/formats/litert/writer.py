@@ -83,10 +83,7 @@ def _convert(
 ) -> tuple[bytearray, list[str]]:
     """The file's content, and the dtypes that it computes in float32 instead."""
     model, module = subject.model, tf.Module()
-    changes = [
-        (layer, builtin_stand_ins(layer, unrolled=bool(batches))) for _, layer in walk(model)
-    ]
-    with standing_in(changes):
+    with standing_in(builtin_stand_ins(model, unrolled=bool(batches))):
         traced = _traced(model, inputs)
         module.captured = captured(model, traced)
     function, lowered = _signature(traced, inputs, subject.outputs)

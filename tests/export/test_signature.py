@@ -1,4 +1,4 @@
-"""`--input-shape`: which axes are free."""
+"""The names of inputs, and which of their axes are free."""
 
 import keras
 import numpy as np
@@ -71,3 +71,12 @@ def test_refusals(given, says):
 def test_a_declared_size_stays_fixed():
     with pytest.raises(InputError, match="the model declares 4"):
         inputs_of(chain((4,), L.ReLU()), input_shape=(None,))
+
+
+@pytest.mark.parametrize("names", [("in", "Lambda"), ("1st", "self"), ("a.b", "a_b"), ("X", "x")])
+def test_names_that_python_cannot_take(names, tmp_path):
+    inputs = [keras.Input((2,), name=name) for name in names]
+    model = keras.Model(inputs, L.Subtract(name="class")(inputs))
+    report = export(model, tmp_path, formats=["onnx", "saved_model", "litert"])
+    assert [port.name for port in report.inputs] == list(names)
+    assert report.outputs[0].key == "class"
