@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: quickstart test test-slow lint benchmark
+.PHONY: quickstart test test-slow test-thorough lint reference benchmark
 
 quickstart: .venv/has-digits
 	$(BIN)/python examples/quickstart.py
@@ -10,8 +10,11 @@ quickstart: .venv/has-digits
 test: .venv/has-test
 	$(BIN)/pytest -q -n 2
 
+test-thorough: .venv/has-test
+	$(BIN)/pytest -q -n 2 -m thorough
+
 test-slow: .venv/has-test
-	$(BIN)/pytest -q -m slow
+	$(BIN)/pytest -q -n 2 -m slow
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .
@@ -19,8 +22,11 @@ lint: .venv/has-dev
 	$(BIN)/mypy keras_bn export models
 	$(BIN)/lint-imports --no-cache
 
+reference: .venv/has-test
+	$(BIN)/python -m tests.reference
+
 benchmark: .venv/has-benchmark
-	for part in layer statistics fold export int8; do $(BIN)/python -m tests.benchmarks.$$part || exit; done
+	for part in layer statistics fold export cost litert int8; do $(BIN)/python -m tests.benchmarks.$$part || exit; done
 
 .venv/has-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"

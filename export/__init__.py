@@ -9,36 +9,39 @@ from .quiet import quietly
 if TYPE_CHECKING:
     from keras_bn import InputError
 
-    from .inspection import InspectReport, inspect
+    from .inspection import Drift, Effect, Flag, Inspected, InspectReport, Score, Scores, inspect
     from .int8 import Accuracy, Int8Report, Measure
     from .model import Port
     from .pipeline import export, verify
     from .report import CheckedFile, Report
 
-_HOMES = {
-    "Accuracy": ".int8",
-    "CheckedFile": ".report",
-    "InputError": "keras_bn",
-    "InspectReport": ".inspection",
-    "Int8Report": ".int8",
-    "Measure": ".int8",
-    "Port": ".model",
-    "Report": ".report",
-    "export": ".pipeline",
-    "inspect": ".inspection",
-    "verify": ".pipeline",
+# Where each name lives. Those modules load TensorFlow, so they are imported on first use.
+_NAMES = {
+    "keras_bn": "InputError",
+    ".inspection": "Drift Effect Flag InspectReport Inspected Score Scores inspect",
+    ".int8": "Accuracy Int8Report Measure",
+    ".model": "Port",
+    ".pipeline": "export verify",
+    ".report": "CheckedFile Report",
 }
+_HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
 
 __all__ = [
     "Accuracy",
     "CheckFailed",
     "CheckedFile",
+    "Drift",
+    "Effect",
+    "Flag",
     "InputError",
     "InspectReport",
+    "Inspected",
     "Int8Report",
     "Measure",
     "Port",
     "Report",
+    "Score",
+    "Scores",
     "export",
     "inspect",
     "quietly",

@@ -1,5 +1,9 @@
 """Each BN of a model, whether it folds, and what is wrong with it."""
 
-from .inspector import InspectReport, inspect
+from ..check.changes import Score
+from .drift import Drift
+from .effect import Effect, Scores
+from .flags import Flag
+from .inspector import Inspected, InspectReport, inspect
 
-__all__ = ["InspectReport", "inspect"]
+__all__ = ["Drift", "Effect", "Flag", "InspectReport", "Inspected", "Score", "Scores", "inspect"]

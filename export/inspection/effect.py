@@ -23,7 +23,10 @@ _SIGNIFICANT = 2.0
 class Scores:
     """How well the model fits the labels with the stored statistics, and with the data's.
 
-    A difference of up to `noise` may be chance.
+    Attributes:
+        stored: The fit with the stored statistics.
+        recalibrated: The fit with the data's.
+        noise: A difference up to this may be chance.
     """
 
     stored: Score

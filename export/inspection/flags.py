@@ -25,7 +25,12 @@ _DEAD = 1e-2
 
 @dataclass(frozen=True)
 class Flag:
-    """One finding. `code` is a key of `REMEDIES`."""
+    """One finding about a BN.
+
+    Attributes:
+        code: "not_finite", "never_trained", "dead_channels" or "cancelled_bias".
+        detail: The count of channels, or the layer with the bias.
+    """
 
     code: str
     detail: str = ""

@@ -28,7 +28,14 @@ from .plot import drift_plot
 
 @dataclass(frozen=True)
 class Inspected:
-    """One BN layer. `drift` is None without data."""
+    """One BN layer.
+
+    Attributes:
+        name: Its path in the model.
+        channels: How many channels it normalizes.
+        flags: What is wrong with it.
+        drift: How far its statistics are from the data's; None without data.
+    """
 
     name: str
     channels: int
