@@ -25,8 +25,7 @@ class Recalibrate(keras.callbacks.Callback):
     callbacks.
 
     Args:
-        data: As for `recalibrate`, and so are `labels`, `pixel_range`, `batch_size`, `exact` and
-            `verbose`.
+        data, labels, pixel_range, batch_size, exact, verbose: As for `recalibrate`.
         every_epoch: What to do before each validation, checkpoint and end of an epoch. "estimate"
             takes one pass over a sample of `data`, True recalibrates as at the end, and False
             does nothing.
