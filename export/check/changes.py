@@ -4,6 +4,7 @@ An output is read as a table with a column for each channel, and a line for each
 the data, or a pixel or time step in it. `weights` say how much each line counts.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -119,9 +120,10 @@ def output_kinds(
     model, batch = original.model, batches(inputs, rows)[0]
     with restoring(model), recording(model, everything=False) as record:
         outputs = [to_array(y) for y in tree.flatten(inputs.call(model, batch))]
-    losses = original.losses or [""] * len(outputs)
+    # A single loss stands for all outputs.
+    losses = itertools.cycle(original.losses or [""])
     kinds = []
-    for index, (output, loss) in enumerate(zip(outputs, losses, strict=True)):
+    for index, (output, loss) in enumerate(zip(outputs, losses, strict=False)):
         axis = _channel_axis(model) if output.ndim > 2 else -1
         squashed = output.dtype.kind == "f" and record.point_of(output) is not None
         given = labels[index] if index < len(labels) else None
@@ -230,7 +232,12 @@ def _rms(values: np.ndarray) -> float:
 
 @dataclass(frozen=True)
 class Score:
-    """How well an output fits the labels: "accuracy" for classes, "RMS error" for values."""
+    """How well an output fits the labels.
+
+    Attributes:
+        name: "accuracy" for classes, and "RMS error" for values.
+        value: That figure.
+    """
 
     name: Literal["accuracy", "RMS error"]
     value: float

@@ -1,6 +1,6 @@
 """Quantise a checked file, and judge the result against the original model.
 
-`sample` chooses rows, and the `gate` judges any file on them by its `measures`. For ONNX,
+`sample` keeps rows in a `pool`, and the `gate` judges any file on them by its `measures`. For ONNX,
 `calibration` balances `channels`, sets `ranges` and does the `rounding`; `qdq` writes the file; and
 the `search` keeps some `layers` in float32.
 """

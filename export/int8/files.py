@@ -18,7 +18,6 @@ from keras_bn.text import printable
 from ..errors import CheckFailed, gist
 from ..formats import FORMATS, Format, Int8Code, onnx
 from ..formats.artifact import Runner, Subject
-from ..formats.onnx.runtime import RUNTIME_ERRORS
 from ..model import Arrays
 from ..progress import Progress, silent
 from . import layers, passes
@@ -63,7 +62,7 @@ def write(
     else:
         progress(f"Writing {target.name}")
         notes += cast(Int8Code, kind.code).write_int8(subject, target, batches).notes
-        verdict = _judged(gate, kind, subject, target)
+        verdict = gate.judge(_open(kind, subject, target), subject.outputs)
     advice = _LOGITS_ADVICE if gate.may_be_logits else ""
     if not verdict.passed:
         tried = f", even with {printable(', '.join(kept))} in float32" if kept else ""
@@ -75,14 +74,13 @@ def write(
     if advice and kept:
         notes.append(advice)
     progress(f"Timing {target.name}")
+    full, int8 = (_open(kind, subject, path) for path in (source, target))
     report = _report(gate, subject, target, verdict)
     return dataclasses.replace(
         report,
         float32_layers=kept,
         size_ratio=target.stat().st_size / source.stat().st_size,
-        speedup=_speedups(
-            *(_open(kind, subject, p) for p in (source, target)), subject, batches[0]
-        ),
+        speedup=_speedups(full, int8, subject, batches[0]),
         notes=(*notes, *report.notes),
     )
 
@@ -102,7 +100,7 @@ def verify(gate: Gate, kind: Format, subject: Subject, path: Path) -> Int8Report
     Raises:
         CheckFailed: If the file does not pass, or does not run.
     """
-    verdict = _judged(gate, kind, subject, path)
+    verdict = gate.judge(_open(kind, subject, path), subject.outputs)
     if not verdict.passed:
         raise CheckFailed(f"{_failure(gate, path, verdict)}.", "int8")
     return _report(gate, subject, path, verdict)
@@ -134,32 +132,24 @@ def _write_onnx(
         return _open(FORMATS["onnx"], subject, target)
 
     def judge(run: Runner) -> Verdict:
-        return gate.judge(run, _names(subject))
+        return gate.judge(run, subject.outputs)
 
-    with _running(target, RUNTIME_ERRORS):
-        kept, verdict = search(calibration.times, build, judge, gate.damage, progress)
+    kept, verdict = search(calibration.times, build, judge, gate.damage, progress)
     return _layer_names(subject.model, [*kept, *(str(node.name) for node in last)]), verdict
 
 
 def _open(kind: Format, subject: Subject, path: Path) -> Runner:
-    return next(kind.code.load(subject, path).runners())[1]
-
-
-def _names(subject: Subject) -> list[str]:
-    return [port.name for port in subject.outputs]
-
-
-def _judged(gate: Gate, kind: Format, subject: Subject, path: Path) -> Verdict:
-    # A damaged file raises an error of protobuf's, its runtime's or Python's own.
-    with _running(path, (Exception,)):
-        return gate.judge(_open(kind, subject, path), _names(subject))
+    with _blaming(path):
+        _, runner = next(kind.code.load(subject, path).runners())
+    return _blaming(path)(runner)
 
 
 @contextlib.contextmanager
-def _running(path: Path, errors: tuple[type[Exception], ...]) -> Iterator[None]:
+def _blaming(path: Path) -> Iterator[None]:
+    """A damaged file raises an error of protobuf's, of its runtime's or of Python's own."""
     try:
         yield
-    except errors as error:
+    except Exception as error:
         raise CheckFailed(f"{path.name} does not run: {gist(error)}", "int8") from error
 
 
@@ -180,7 +170,7 @@ def _report(gate: Gate, subject: Subject, path: Path, verdict: Verdict) -> Int8R
         scanned_rows=gate.sample.scanned,
         measures=verdict.measures,
         accuracy=verdict.accuracy,
-        notes=tuple(gate.notes(_names(subject))),
+        notes=tuple(gate.notes(subject.outputs)),
     )
 
 

@@ -14,12 +14,14 @@ from keras_bn.text import printable
 from ..check import Reference
 from ..check.changes import Change, OutputKind, channel_errors, output_kinds
 from ..data import Data, Rows, require_trained_scale
+from ..errors import CheckFailed
 from ..formats.artifact import Runner
-from ..model import Arrays, Original, to_array
+from ..model import Arrays, Original, Port, to_array
 from ..progress import Progress, silent
 from .measures import RARE, Output
+from .pool import right_answers, rows_of_lines
 from .report import Accuracy, Measure
-from .sample import Sample, choose, rows_of_lines
+from .sample import Sample, choose
 
 # Layers are ranked on about this much of the calibration rows.
 _RANKING_BYTES = 2**25
@@ -106,9 +108,9 @@ class Gate:
         may_be_logits = any(vectors) and not any(original.losses) and not some.labels
         return Gate(reference, kinds, sample, wanted, tolerance, may_be_logits)
 
-    def outputs(self, names: Sequence[str]) -> list[Output]:
+    def _outputs(self, ports: Sequence[Port]) -> list[Output]:
         """What the original answers on the judged rows."""
-        return [self._output(index, name) for index, name in enumerate(names)]
+        return [self._output(index, port.name) for index, port in enumerate(ports)]
 
     def _output(self, index: int, name: str) -> Output:
         kind, batches = self.kinds[index], self.sample.judged
@@ -117,20 +119,20 @@ class Gate:
         for batch, table in zip(batches, tables, strict=True):
             rows.append(start + rows_of_lines(table, len(batch)))
             start += len(batch)
-            labelled = index < len(batch.labels)
-            rights.append(kind.right_answers(batch.labels[index], table) if labelled else None)
-        right = None if any(part is None for part in rights) else np.concatenate(rights)
+            if (found := right_answers(batch, index, kind, table)) is not None:
+                rights.append(found)
+        right = np.concatenate(rights) if len(rights) == len(batches) else None
         lines = np.concatenate(rows)
         weights = np.concatenate(self.sample.weights)[lines]
         return Output(name, kind, np.concatenate(tables), right, lines, weights, self.tolerance)
 
-    def judge(self, run: Runner, names: Sequence[str]) -> Verdict:
-        """Hold a file, with outputs of these names, to the original on the judged rows."""
+    def judge(self, run: Runner, ports: Sequence[Port]) -> Verdict:
+        """Hold a file with these outputs to the original on the judged rows."""
         wholes, measures, accuracy = [], [], []
         tables = _joined(run, self.kinds, self.sample.judged)
-        for output, got in zip(self.outputs(names), tables, strict=True):
+        for output, got in zip(self._outputs(ports), tables, strict=True):
             if got.shape != output.wanted.shape:
-                raise ValueError(f"its output {output.name!r} has another shape than the model's")
+                raise CheckFailed(f"In int8, the output {output.name!r} changes shape.", "int8")
             wholes.append((output.change(got), output.limit))
             measures += output.measures(got, wholes[-1][0])
             accuracy.append(output.accuracy(got))
@@ -149,12 +151,12 @@ class Gate:
         batches, wanted = self._ranking
         return sum(map(_damage, self.kinds, wanted, _joined(run, self.kinds, batches)))
 
-    def notes(self, names: Sequence[str]) -> list[str]:
+    def notes(self, ports: Sequence[Port]) -> list[str]:
         """What the gate could not judge."""
         found = []
         if not self.sample.whole:
             found.append(f"Rows were chosen from {self.sample.scanned:,} of the data's, not all.")
-        for index, output in enumerate(self.outputs(names)):
+        for index, output in enumerate(self._outputs(ports)):
             name = printable(output.name)
             if output.right is None and index < len(self.sample.judged[0].labels):
                 found.append(f"The labels do not fit the output {name}, and were not used.")

@@ -98,6 +98,14 @@ def _has_kernel(node: ir.Node) -> bool:
     return node.op_type in (*_EXACT, *_INEXACT) and all(np.isfinite(c).all() for c in constants)
 
 
+def reads_rounded(node: ir.Node) -> bool:
+    """Whether, in a QDQ graph, its first input comes unchanged from a DequantizeLinear."""
+    source = cast(ir.Value, node.inputs[0]).producer()
+    if source and source.op_type in _EXACT:
+        return reads_rounded(source)
+    return source is not None and source.op_type == "DequantizeLinear"
+
+
 def unrounded(nodes: Collection[ir.Node]) -> list[ir.Node]:
     """The int8 `nodes` whose results are not to be rounded as the quantiser would.
 

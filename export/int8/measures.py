@@ -14,7 +14,7 @@ ANSWERS_LIMIT, VALUES_LIMIT = 0.01, 0.05
 _CLASS_FACTOR = 5
 # Fewer rows than this say little about a class or a channel.
 RARE = 10
-# Near-ties are excused up to this share of a class, which could otherwise be lost to them.
+# A class could be lost to near-ties, so only this share of it is excused, plus its sampling error.
 _MOST_TIES = 0.25
 # Probabilities may always move by 5% of this, half a step of an 8-bit output.
 _LEAST_PROBABILITY_SPREAD = 0.04
@@ -100,13 +100,13 @@ class Output:
             for mask, power in ((changed, 1), (clear, 1), (clear, 0))
         )
         rows, found = self.rows_by_class(), []
-        luck = int(_luck(len(had)))
+        luck = int(_luck(len(rows)))
         for name, weight in moved.items():
             union, errors = had.get(name, 0) + gained.get(name, 0), [0.0]
             if count.get(name, 0) > luck:
                 errors.append(clearly[name] / union)
             if rows.get(name, 0) >= RARE:
-                errors.append(weight / union - _MOST_TIES)
+                errors.append(weight / union - _MOST_TIES - 1 / math.sqrt(rows[name]))
             what = f"overlap lost by class {name!r}"
             found.append(Measure(self.name, what, max(errors), self.part_limit))
         return found

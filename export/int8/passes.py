@@ -10,7 +10,7 @@ from onnxscript.rewriter.pattern import RewriteRule
 
 from ..formats.onnx.passes import rewrite
 from ..formats.onnx.passes.constants import array, rank
-from .layers import is_layer
+from .layers import is_layer, reads_rounded
 
 
 def _initializer(op: Any, value: Any, name: str) -> Any:
@@ -75,7 +75,7 @@ def finish(model: ir.Model, unrounded: Collection[str | None]) -> None:
             _unround(node)
         if node.op_type == "Mul":
             _skip_rescaling(node)
-        if is_layer(node):
+        if is_layer(node) and reads_rounded(node):
             # onnxruntime quantises the weights of any layer that sits between int8 tensors when
             # it loads the file. A Sum of one input hides that from it.
             barrier = ir.node("Sum", [node.inputs[0]])

@@ -7,7 +7,14 @@ from keras_bn.text import printable
 
 @dataclass(frozen=True)
 class Measure:
-    """One thing that the gate measured on an output. It passes if `error <= limit`."""
+    """One thing that the gate measured on an output. It passes if `error <= limit`.
+
+    Attributes:
+        output: The output's name.
+        name: What was measured, such as "overlap lost by class 3".
+        error: The figure found, as a share.
+        limit: The largest that passes.
+    """
 
     output: str
     name: str
@@ -24,9 +31,14 @@ class Measure:
 
 @dataclass(frozen=True)
 class Accuracy:
-    """How well an output fits the labels, in the `original` model and in the `int8` file.
+    """How well an output fits the labels, before and after quantising.
 
-    `name` is "accuracy" or "RMS error". `recall` has those two figures for each class.
+    Attributes:
+        output: The output's name.
+        name: "accuracy" for classes, and "RMS error" for values.
+        original: That figure for the original model.
+        int8: That figure for the int8 file.
+        recall: For each class, its recall in the original and in the int8 file.
     """
 
     output: str

@@ -45,8 +45,8 @@ class Rounding:
 
     def __init__(self, node: ir.Node, batch_count: int) -> None:
         self.node, self.weights = node, layers.weights(node)
-        transposed = node.op_type == "Conv" or node.attributes.get_int("transB", 0)
-        self.axis = 0 if transposed else 1
+        transposed = node.attributes.get_int("transB", 0)
+        self.axis = 0 if node.op_type == "Conv" or transposed else 1
         self.groups = node.attributes.get_int("group", 1)
         self.width = self.weights.size // self.weights.shape[self.axis]
         most = min(_BLOCK, max(_MOMENTS // (self.groups * self.width), 1))

@@ -12,9 +12,9 @@ from keras_bn import InputError
 from keras_bn_export.check.changes import Change, OutputKind, change
 from keras_bn_export.data import inputs_for, open_data
 from keras_bn_export.int8 import Gate, sample
-from keras_bn_export.model import open_model, to_array
+from keras_bn_export.model import Port, open_model, to_array
 
-NAMES = ["out"]
+PORTS = [Port("out", (), "float32")]
 
 
 @pytest.fixture(autouse=True)
@@ -37,7 +37,7 @@ def gate_for(x, activation=None, *, labels=None, loss=None, layer=None, shape=No
 
 def verdict_with(gate, fault):
     """The verdict on a file that changes its input by `fault`."""
-    return gate.judge(lambda arrays: gate.reference.run([fault(arrays[0])]), NAMES)
+    return gate.judge(lambda arrays: gate.reference.run([fault(arrays[0])]), PORTS)
 
 
 def rare_logits(rng, positives=50, logit=3.0):
@@ -50,7 +50,7 @@ def rare_logits(rng, positives=50, logit=3.0):
 def test_a_rare_class_may_be_neither_lost_nor_swamped(rng):
     gate = gate_for(rare_logits(rng), "sigmoid")
     assert sum((batch.arrays[0] > 0).sum() for batch in gate.sample.calibration) == 25
-    assert gate.notes(NAMES) == []
+    assert gate.notes(PORTS) == []
     assert verdict_with(gate, lambda x: x + 0.5).passed
     lost = verdict_with(gate, lambda x: np.minimum(x, -1))
     assert lost.change.agreement == pytest.approx(0.995, abs=0.001), "the data's, not the sample's"
@@ -78,7 +78,7 @@ def test_near_ties_count_in_a_model_of_nothing_but_ties():
 
 def test_a_class_too_rare_to_judge_is_named_and_still_may_not_vanish(rng):
     gate = gate_for(rare_logits(rng, positives=6), "sigmoid")
-    assert gate.notes(NAMES) == ["Too rare to judge in out, with under 10 held-out rows: class 1."]
+    assert gate.notes(PORTS) == ["Too rare to judge in out, with under 10 held-out rows: class 1."]
     assert not verdict_with(gate, lambda x: np.minimum(x, -1)).passed
 
 
@@ -171,7 +171,7 @@ def test_an_endless_stream_of_several_shapes(rng, monkeypatch):
     monkeypatch.setattr(sample, "_STREAM_ROWS", 2048)
     batches = ((rng.normal(size=(50, n, 2)).astype("float32"),) for n in itertools.cycle((3, 5)))
     gate = gate_for(batches, shape=(None, None, 2))
-    assert gate.notes(NAMES) == ["Rows were chosen from 2,048 of the data's, not all."]
+    assert gate.notes(PORTS) == ["Rows were chosen from 2,048 of the data's, not all."]
     assert not verdict_with(gate, lambda x: x * (x.shape[1] == 3)).passed
 
 
