@@ -2,12 +2,13 @@
 
 python -m tests.benchmarks.int8 [MODEL ...] [--tables divergence speed] [--keep FOLDER]
 
-A MODEL is resnet18 or resnet50, which are downloaded; fashion, which needs Fashion-MNIST; or
+A MODEL is resnet18 or resnet50, which are downloaded; digits, a CNN trained here; or
 FILE:LOW:HIGH, an image classifier and what 0 and 255 become in its input.
 """
 
 import argparse
 import contextlib
+import functools
 import importlib.util
 import io
 import json
@@ -47,10 +48,10 @@ class Case:
 
 
 def case(name):
-    if name == "fashion":
+    if name == "digits":
         keras.utils.set_random_seed(0)
-        model, data = cnn(), load_data("fashion_mnist")
-        model.fit(data.x_train, data.y_train, batch_size=64, epochs=2, verbose=0)
+        model, data = cnn(), load_data()
+        model.fit(data.x_train, data.y_train, epochs=3, verbose=0)
         x_train, x_test = data.x_train.astype("float32"), data.x_test.astype("float32")
         return Case(open_model(model), x_train, x_test, data.y_train, data.y_test)
     if name in pretrained.RESNETS:
@@ -133,27 +134,38 @@ def measured(path, wanted, found):
     }
 
 
+def measure_ours(found, folder):
+    options = {"data": found.given, "labels": found.given_labels, "formats": ["onnx"]}
+    report = export(found.original, folder, int8=True, **options).int8
+    np.save(folder / "batch.npy", found.unseen[:BATCH])
+    wanted = log_probabilities(folder / "model.onnx", found.unseen)
+    facts = {"kept": len(report.float32_layers), "size": report.size_ratio}
+    result = measured(folder / "model.int8.onnx", wanted, found)
+    return {"Ours": result | facts | {"rows": report.calibration_rows}}
+
+
+def measure_peers(found, folder, rows):
+    usual = folder / "model.onnx"
+    with contextlib.redirect_stdout(io.StringIO()):
+        usual_export(found.original.model, folder)
+        write_peers(usual, found.given[:rows], folder)
+    wanted = log_probabilities(usual, found.unseen)
+    paths = {peer: folder / f"{peer}.onnx" for peer in PEERS} | {"float32": usual}
+    return {side: measured(path, wanted, found) for side, path in paths.items() if path.exists()}
+
+
+def kept(folder, measure):
+    """What `measure` finds in `folder`, or found there in an earlier run."""
+    if not (path := folder / "measured.json").exists():
+        path.write_text(json.dumps(measure(folder)))
+    return json.loads(path.read_text())
+
+
 def prepare(name, folder):
-    """Write and measure whichever of our files and the peers' are not in `folder` yet."""
-    ours, theirs = folder / "ours/measured.json", folder / "peers/measured.json"
-    if not (ours.exists() and theirs.exists()):
-        found = case(name)
-        np.save(folder / "batch.npy", found.unseen[:BATCH])
-        options = {"data": found.given, "labels": found.given_labels, "formats": ["onnx"]}
-        report = export(found.original, ours.parent, int8=True, **options).int8
-        wanted = log_probabilities(ours.with_name("model.onnx"), found.unseen)
-        result = measured(ours.with_name("model.int8.onnx"), wanted, found)
-        kept = {"kept": len(report.float32_layers), "size": report.size_ratio}
-        ours.write_text(json.dumps({"Ours": result | kept}))
-    if not theirs.exists():
-        with contextlib.redirect_stdout(io.StringIO()):
-            usual_export(found.original.model, theirs.parent)
-            usual = theirs.with_name("model.onnx")
-            write_peers(usual, found.given[: report.calibration_rows], theirs.parent)
-        paths = {peer: theirs.with_name(f"{peer}.onnx") for peer in PEERS} | {"float32": usual}
-        results = {k: measured(path, wanted, found) for k, path in paths.items() if path.exists()}
-        theirs.write_text(json.dumps(results))
-    return json.loads(ours.read_text()) | json.loads(theirs.read_text())
+    found = functools.cache(lambda: case(name))
+    ours = kept(folder / "ours", lambda path: measure_ours(found(), path))
+    rows = ours["Ours"]["rows"]
+    return ours | kept(folder / "peers", lambda path: measure_peers(found(), path, rows))
 
 
 def divergence(folders, results):
@@ -183,7 +195,7 @@ def speed(folders, results):
     for name, folder in folders.items():
         paths = {k: folder / f"{file}.onnx" for k, file in (sides | {"": "peers/model"}).items()}
         runners = {side: onnx_runner(path) for side, path in paths.items() if path.exists()}
-        x, ours = np.load(folder / "batch.npy"), results[name]["Ours"]
+        x, ours = np.load(folder / "ours/batch.npy"), results[name]["Ours"]
         for batch in (1, BATCH):
             ms = race({side: on(x[:batch]) for side, on in runners.items()})
             cells = (times(ms[""] / ms[side]) if side in ms else "-" for side in sides)
