@@ -92,7 +92,7 @@ def test_large_kernels_and_unrolled_layers_are_single_ops(tmp_path):
     model = chain((40, 3), L.LSTM(40, return_sequences=True, unroll=True), L.GRU(40))
     export(model, tmp_path)
     assert_files_match(model, tmp_path, sample(model))
-    assert len(ops_in(tmp_path)) < 30
+    assert ops_in(tmp_path) == ["Transpose", "LSTM", "Squeeze", "GRU", "Squeeze"]
 
 
 class Leaky(L.SimpleRNNCell):

@@ -53,6 +53,11 @@ def _attributes(cell: keras.Layer) -> dict[str, Any]:
     return {name: value for name, value in attributes.items() if value}
 
 
+def _is_zeros(state: tf.Tensor) -> bool:
+    """The ops start from zeros by themselves, which spares the nodes that find the batch size."""
+    return bool(state.op.type == "Fill" and tf.get_static_value(state.op.inputs[1]) == 0)
+
+
 def _steps(
     cell: keras.Layer, x: tf.Tensor, states: Tensors, lengths: tf.Tensor | None
 ) -> tuple[tf.Tensor, Tensors]:
@@ -63,7 +68,7 @@ def _steps(
         return tf.expand_dims(tf.concat([parts[gate] for gate in gates], 0), 0)
 
     kernel, recurrent_kernel, *biases = map(arranged, cell_weights(cell))
-    starts = [tf.expand_dims(state, 0) for state in states]
+    starts = [None if _is_zeros(state) else tf.expand_dims(state, 0) for state in states]
     state_shape = (1, x.shape[1], cell.units)
     y, *finals = native(
         op_type,
