@@ -116,7 +116,8 @@ def test_anything_else_is_a_right_loop(name, tmp_path, rng):
     assert "Loop" in ops_in(tmp_path)
 
 
-@pytest.mark.parametrize("length", [pytest.param(4, marks=pytest.mark.thorough), None])
+@pytest.mark.thorough
+@pytest.mark.parametrize("length", [4, None])
 def test_loops_without_a_mask_beside_rewritten_ops(length, tmp_path):
     convolutional = [L.Reshape((-1, 2, 1)), L.ConvLSTM1D(2, 1)]
     loop = L.LSTM(2, "gelu", return_sequences=True)
