@@ -88,10 +88,11 @@ def test_one_channel_needs_no_transpose(tmp_path):
     assert operations(model, tmp_path)[0] == ["Reshape", "Conv", "Conv", "Reshape"]
 
 
-def test_an_embedding_is_one_gather(tmp_path):
-    model = chain((3,), L.Embedding(5, 2), dtype="int32")
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_an_embedding_is_one_gather(dtype, tmp_path):
+    model = chain((3,), L.Embedding(5, 2), dtype=dtype)
     assert operations(model, tmp_path)[0] == ["Gather"]
-    assert_files_match(model, tmp_path, np.array([[-5, -1, 4]], "int32"))
+    assert_files_match(model, tmp_path, np.array([[-5, -1, 4]], dtype))
 
 
 def test_a_rounded_quotient_stays_a_division(tmp_path):

@@ -22,7 +22,6 @@ from .handlers import handlers
 from .kernels import fit_to_runtime
 from .native import restore_native
 from .passes import optimise
-from .passes.loops import mend_loops
 from .refusals import Inexpressible, explained
 from .runtime import PRODUCER
 from .spellings import spelled_for_onnx
@@ -77,7 +76,6 @@ def _convert(
             raise Inexpressible(None, gist(error)) from error
     converted = ir.from_proto(proto)
     restore_native(converted.graph)
-    mend_loops(converted.graph)
     _name_ports(converted.graph, inputs.ports, outputs)
     lowered += fit_to_runtime(converted)
     _bind_kernels(converted.graph, dict(zip(fed[len(inputs.ports) :], late, strict=True)))

@@ -17,7 +17,7 @@ from onnxscript.rewriter.pattern import RewriteRule
 from ..runtime import OUTSIDE_BYTES, Level, session
 from . import activations, einsums, gathers, normalization, pooling, transposes
 from .constants import array
-from .loops import name_apart
+from .names import name_apart
 from .squeezes import sink_squeezes
 from .windows import mend_windows
 

@@ -2,14 +2,22 @@
 
 from typing import Any
 
+import onnx_ir as ir
 from onnxscript.rewriter.pattern import RewriteRule
 
 from .constants import array, is_scalar
 
 
+def _rows(op: Any, table: Any, index: Any, negative: Any, size: Any) -> Any:
+    return op.Gather(table, op.Where(negative, op.Add(index, size), index), _outputs=["rows"])
+
+
 def _wrapped(op: Any, table: Any, index: Any, zero: Any, size: Any) -> Any:
-    wrapped = op.Where(op.Less(index, zero), op.Add(index, size), index)
-    return op.Gather(table, wrapped, _outputs=["rows"])
+    return _rows(op, table, index, op.Less(index, zero), size)
+
+
+def _widened_and_wrapped(op: Any, table: Any, index: Any, zero: Any, size: Any) -> Any:
+    return _rows(op, table, index, op.Less(op.Cast(index, to=ir.DataType.INT64), zero), size)
 
 
 def _gather(op: Any, table: Any, index: Any, zero: Any, size: Any, rows: Any) -> Any:
@@ -19,4 +27,4 @@ def _gather(op: Any, table: Any, index: Any, zero: Any, size: Any, rows: Any) ->
     return op.Gather(table, index, axis=axis) if added.item() == table.shape[axis] else None
 
 
-RULES = [RewriteRule(_wrapped, _gather)]
+RULES = [RewriteRule(pattern, _gather) for pattern in (_wrapped, _widened_and_wrapped)]
