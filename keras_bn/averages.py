@@ -8,13 +8,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import keras
-from keras import ops
 
-from .kernels import Moments, Tensor
+from .kernels import Moments, Tensor, constant
+from .kernels import quick_ops as ops
 from .kernels.portable import at_least_one
 
 # The update count of statistics that need no warm-up. A float32 counter stops here by itself.
-WARM = float(2**24)
+_WARM = float(2**24)
 _WARM_UP_SCALE = 10.0
 
 
@@ -28,8 +28,11 @@ class Step(NamedTuple):
         """`average`, moved toward `value` with the momentum min(momentum, t / (t + 10))."""
         if momentum == 1:  # This means that the statistics never move, so it gets no warm-up.
             return average
-        rate = ops.maximum(_WARM_UP_SCALE / (self.updates + _WARM_UP_SCALE), 1 - momentum)
-        return ops.where(self.usable, average + (value - average) * rate, average)
+        scale = constant(_WARM_UP_SCALE, self.updates)
+        rate = ops.maximum(scale / (self.updates + scale), constant(1 - momentum, scale))
+        # A compiler may compute this twice, and `_updates_so_far` needs the same bits each time.
+        # Selecting first leaves it only one way to fuse a multiplication with an addition.
+        return average + (ops.where(self.usable, value, average) - average) * rate
 
 
 # Given the layer, its averages, the batch's statistics and the step, returns the new averages.
@@ -50,9 +53,9 @@ def update(layer: keras.Layer, batch: Moments, blend: Blend) -> None:
     variance = batch.variance * (batch.count / at_least_one(batch.count - 1))
     sample = ops.cast(ops.stop_gradient(ops.stack([batch.mean, variance])), old.dtype)
     # A mean that is not finite makes the variance NaN, and NaN fails every comparison.
-    usable = ops.all(sample < math.inf)
+    usable = ops.all(sample < constant(math.inf, sample))
     if not (isinstance(batch.count, float) and batch.count > 1):
-        usable = ops.logical_and(usable, batch.count > 1)
+        usable = usable & (batch.count > 1)
     updates = _updates_so_far(layer, old)
     new = blend(layer, old, sample, Step(usable, updates))
     layer.moving_mean.assign(new[0])
@@ -68,6 +71,6 @@ def _updates_so_far(layer: keras.Layer, averages: Tensor) -> Tensor:
     are mean 0 and variance 1, as in a new layer.
     """
     untouched = ops.all(averages == layer.last_averages.value)
-    new = ops.all(averages == ops.convert_to_tensor([[0.0], [1.0]], averages.dtype))
-    count = layer.updates.value
-    return ops.where(new, 0, ops.where(untouched, count, WARM))
+    new = ops.all(averages == constant(((0.0,), (1.0,)), averages))
+    count = ops.where(untouched, layer.updates.value, constant(_WARM, averages))
+    return ops.where(new, constant(0.0, averages), count)

@@ -6,9 +6,9 @@ import keras
 import numpy as np
 from keras import ops
 
-from . import averages, kernels, old_files
+from . import averages, kernels, old_files, replicas
 from . import renorm as renormalization
-from .kernels import Tensor
+from .kernels import Tensor, quick_ops
 from .kernels.portable import along
 
 Shape = tuple[int | None, ...]
@@ -51,7 +51,8 @@ class BatchNorm(keras.layers.BatchNormalization):
             )
         if not self.epsilon >= 0:
             raise ValueError(f"`epsilon` must not be negative. Received: {self.epsilon}")
-        self.updates = self.last_averages = None
+        self.updates: keras.Variable = None
+        self.last_averages: keras.Variable = None
 
     def build(self, input_shape: Shape) -> None:
         rank = len(input_shape)
@@ -102,25 +103,19 @@ class BatchNorm(keras.layers.BatchNormalization):
                 "`mask` must have the input's shape without the channel axis. Received: "
                 f"a mask of shape {tuple(mask.shape)} for an input of shape {tuple(inputs.shape)}"
             )
-        dtype = working_dtype(inputs)
-        x = ops.cast(inputs, dtype)
-        gamma = ops.cast(self.gamma, dtype) if self.scale else None
-        beta = ops.cast(self.beta, dtype) if self.center else None
-        if training and self.trainable:
-            y = self._train(x, gamma, beta, mask)
-        else:
-            mean, variance = (ops.cast(v, dtype) for v in (self.moving_mean, self.moving_variance))
-            y = ops.batch_normalization(x, mean, variance, self.axis, beta, gamma, self.epsilon)
-        return ops.cast(y, self.compute_dtype)
+        if not (training and self.trainable):
+            return super().call(inputs, training=False)
+        return quick_ops.cast(self._train(inputs, mask), self.compute_dtype)
 
-    def _train(self, x: Tensor, gamma: Tensor, beta: Tensor, mask: Tensor) -> Tensor:
-        rank = len(x.shape)
+    def _train(self, x: Tensor, mask: Tensor) -> Tensor:
+        rank, dtype = len(x.shape), working_dtype(x)
         axis = self.axis % rank
-        gamma = ops.ones((x.shape[axis],), x.dtype) if gamma is None else gamma
-        beta = ops.zeros((x.shape[axis],), x.dtype) if beta is None else beta
+        shape = tuple(self.moving_mean.shape)
+        gamma = quick_ops.cast(self.gamma.value, dtype) if self.scale else ops.ones(shape, dtype)
+        beta = quick_ops.cast(self.beta.value, dtype) if self.center else ops.zeros(shape, dtype)
         # Renorm needs the batch's moments before it can say what gamma and beta become.
         first = (ops.ones_like(gamma), ops.zeros_like(beta)) if self.renorm else (gamma, beta)
-        across = kernels.replica_sum() if self.synchronized else None
+        across = replicas.replica_sum() if self.synchronized else None
         y, batch = kernels.normalize(
             x, *first, axis=axis, epsilon=self.epsilon, mask=mask, across=across
         )
@@ -128,7 +123,7 @@ class BatchNorm(keras.layers.BatchNormalization):
             r, d = renormalization.correction(self, batch)
             y = y * along(r * gamma, axis, rank) + along(d * gamma + beta, axis, rank)
         blend = renormalization.blend if self.renorm else averages.blend
-        averages.update(self, batch if self.synchronized else kernels.pooled(batch), blend)
+        averages.update(self, batch if self.synchronized else replicas.pooled(batch), blend)
         return y
 
 

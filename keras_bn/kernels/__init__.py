@@ -1,12 +1,30 @@
-"""Stateless training-mode batch normalization: x, gamma, beta -> y and the batch's moments."""
+"""Stateless training-mode batch normalization: x, gamma, beta -> y and the batch's moments.
+
+`portable` is the definition. Each backend's file replaces what it can compute faster.
+"""
+
+from collections.abc import Callable
 
 import keras
 
+from . import portable
 from .portable import Moments, Tensor
 
-if keras.config.backend() == "tensorflow":
-    from .tensorflow import moments, normalize, pooled, replica_sum
-else:
-    from .portable import moments, normalize, pooled, replica_sum
+normalize: Callable[..., tuple[Tensor, Moments]] = portable.normalize
+moments: Callable[..., Moments] = portable.moments
+constant, quick_ops = portable.constant, keras.ops
 
-__all__ = ["Moments", "Tensor", "moments", "normalize", "pooled", "replica_sum"]
+if keras.config.backend() == "tensorflow":
+    from . import tensorflow
+
+    normalize, moments = tensorflow.normalize, tensorflow.moments
+elif keras.config.backend() == "jax":
+    from . import jax
+
+    normalize = jax.normalize
+elif keras.config.backend() == "torch":
+    from . import torch
+
+    normalize, constant, quick_ops = torch.normalize, torch.constant, torch.QuickOps
+
+__all__ = ["Moments", "Tensor", "constant", "moments", "normalize", "quick_ops"]

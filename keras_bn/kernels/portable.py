@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from keras import ops
 
 Tensor = Any
+Constant = float | tuple["Constant", ...]
 Total = Callable[[Tensor, int], Tensor]
 ReplicaSum = Callable[[Tensor], Tensor]
 
@@ -24,14 +25,9 @@ class Moments(NamedTuple):
     count: Tensor
 
 
-def replica_sum() -> ReplicaSum | None:
-    """JAX shards one logical batch and PyTorch has one replica: there is nothing to add up."""
-    return None
-
-
-def pooled(batch: Moments) -> Moments:
-    """The moments of all replicas' batches together; see `replica_sum`."""
-    return batch
+def constant(value: Constant, like: Tensor) -> Tensor:
+    """A number, or nested tuples of numbers, in the dtype of `like` and on its device."""
+    return ops.convert_to_tensor(value, like.dtype)
 
 
 def channel_total(x: Tensor, axis: int) -> Tensor:
@@ -63,7 +59,7 @@ def _centre(
     else:
         mask = ops.expand_dims(ops.cast(mask, "bool"), axis)
         positions = [1 if i == axis else size for i, size in enumerate(ops.shape(x))]
-        count = ops.cast(ops.count_nonzero(ops.broadcast_to(mask, positions)), x.dtype)
+        count = ops.cast(ops.sum(ops.broadcast_to(mask, positions)), x.dtype)
     if across:
         count = across(ops.convert_to_tensor(count, x.dtype))
     divisor = at_least_one(count)
@@ -93,8 +89,11 @@ def normalize(
     across: ReplicaSum | None = None,
     total: Total = channel_total,
 ) -> tuple[Tensor, Moments]:
-    """Normalize `x` with its own moments, taken over all replicas if `across` is given."""
-    centred, batch = _centre(x, axis, mask, total, across)
+    """Normalize `x` with its own moments, taken over all replicas if `across` is given.
+
+    `gamma` and `beta` are in the working dtype, and so are the moments. y is in that or in x's.
+    """
+    centred, batch = _centre(ops.cast(x, gamma.dtype), axis, mask, total, across)
     rank = len(x.shape)
     scale = gamma * ops.rsqrt(batch.variance + epsilon)
     return centred * along(scale, axis, rank) + along(beta, axis, rank), batch

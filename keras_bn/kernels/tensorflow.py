@@ -1,72 +1,45 @@
-"""The kernel tuned for TensorFlow on a CPU, and the sum over `tf.distribute` replicas.
+"""The kernels for TensorFlow, each a forward pass and its gradient in closed form.
 
-Automatic differentiation of the portable kernel writes a dozen input-sized tensors. This one
-writes two: y and dx. It compiles nothing, so shapes may change at every step for free.
+Automatic differentiation of the definition writes a dozen input-sized tensors. On a CPU, a large
+input costs two here, y and dx: by oneDNN's fused operations, or else compiled by XLA.
+
+On a CPU, `reduce_sum` and `FusedBatchNormV3` add rows one after another in float32. Over 100,000
+ReLU outputs that puts the normalized values off by 1e-3. So the moments add a few hundred values
+at most in float32, and the partial sums in float64.
 """
 
-import math
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import tensorflow as tf
+from tensorflow.python.util._pywrap_util_port import IsMklEnabled
 
 from . import portable
-from .portable import Moments, ReplicaSum, Tensor
-from .tensorflow_sums import channel_total, column_square_sums, column_sums
+from .portable import Moments, ReplicaSum, Tensor, Total
 
-# Below this many elements the fused ops' set-up costs more than they save.
+# Elements from which the fused operations repay their set-up, and XLA soon repays compiling.
 LARGE = 100_000
-_TYPICAL_FREE_SIZE = 64
+WORTH_COMPILING = 500_000
+_SMALL_BATCH = 512
+_BLOCK = 128
+_SHARDS = 4  # The sum of squares runs one shard per thread.
 # E[x^2] - mean^2 multiplies the sums' rounding error by 1 + mean^2 / variance.
 _MAX_SQUARED_OFFSET = 9.0
 
-Forward = tuple[tuple[Tensor, Tensor, Tensor], Callable[..., Any]]
+Three = tuple[Tensor, Tensor, Tensor]
 
 
-def replica_sum() -> ReplicaSum | None:
-    """A differentiable sum over the replicas, or None where there is only one."""
-    context = tf.distribute.get_replica_context()
-    if context is None or context.num_replicas_in_sync == 1:
-        return None
-    return lambda value: context.all_reduce(tf.distribute.ReduceOp.SUM, value)
+class Kernel(NamedTuple):
+    """The two passes. `count` is the number of values per channel, but at least 1."""
 
-
-def pooled(batch: Moments) -> Moments:
-    """The moments of all replicas' batches together, or `batch` where the replicas cannot meet.
-
-    They cannot in a loop or a branch, which each may run a different number of times, and
-    MirroredStrategy does not let them inside a nested `tf.function`.
-    """
-    across = replica_sum()
-    graph = tf.compat.v1.get_default_graph()
-    if across is None or _in_control_flow(graph):
-        return batch
-    own = tf.convert_to_tensor(batch.count, batch.mean.dtype)
-    try:
-        count = across(own)
-    except RuntimeError:
-        return batch
-    divisor = portable.at_least_one(count)
-    mean = across(own * batch.mean) / divisor
-    return Moments(mean, across(own * (batch.variance + (batch.mean - mean) ** 2)) / divisor, count)
-
-
-def _in_control_flow(graph: tf.Graph) -> bool:
-    if not hasattr(graph, "outer_graph"):
-        return False
-    return graph.is_control_flow_graph or _in_control_flow(graph.outer_graph)
-
-
-def _on_cpu_kernels() -> bool:
-    """XLA and accelerators sum as a tree and fuse by themselves: they get the portable kernel."""
-    return tf.__internal__.get_enclosing_xla_context() is None and all(
-        device.device_type == "CPU" for device in tf.config.get_visible_devices()
-    )
+    forward: Callable[..., Three]  # x, gamma, beta, count -> y, mean, variance
+    backward: Callable[..., Three]  # dy, x, gamma, mean, variance, count -> dx, dgamma, dbeta
 
 
 def moments(x: Tensor, axis: int, mask: Tensor = None) -> Moments:
     """See `portable.moments`."""
-    return portable.moments(x, axis, mask, channel_total)
+    return portable.moments(x, axis, mask, _total_in_blocks)
 
 
 def normalize(
@@ -80,83 +53,238 @@ def normalize(
     across: ReplicaSum | None = None,
 ) -> tuple[Tensor, Moments]:
     """See `portable.normalize`."""
-    tuned = _on_cpu_kernels()
-    if not tuned or mask is not None or across is not None:
-        total = channel_total if tuned else portable.channel_total
+    x.set_shape([gamma.shape[0] if i == axis else None for i in range(x.shape.rank)])
+    if mask is not None or across is not None:
         return portable.normalize(
-            x, gamma, beta, axis=axis, epsilon=epsilon, mask=mask, across=across, total=total
+            x,
+            gamma,
+            beta,
+            axis=axis,
+            epsilon=epsilon,
+            mask=mask,
+            across=across,
+            total=_total_in_blocks,
         )
-    size = math.prod(_TYPICAL_FREE_SIZE if n is None else n for n in x.shape)
-    # With one or two channels the fused ops leave the vector units idle.
-    fused = size >= LARGE and x.shape[axis] > 2 and x.dtype == tf.float32
-    kernel = _large if fused else _small
-    y, mean, variance = tf.custom_gradient(lambda x, g, b: kernel(x, g, b, axis, epsilon))(
-        x, tf.convert_to_tensor(gamma), tf.convert_to_tensor(beta)
+    x, size = tf.cast(x, gamma.dtype), _size(x)
+    count = (size if isinstance(size, int) else tf.cast(size, x.dtype)) / x.shape[axis]
+    divisor = portable.at_least_one(count)
+    kernel = _fastest(x, size, axis, epsilon)
+
+    # Tapes are kept from watching the kernels, which would then store intermediate tensors.
+    @tf.custom_gradient
+    def forward(x: Tensor, gamma: Tensor, beta: Tensor) -> tuple[Three, Callable[..., Three]]:
+        y, mean, variance = kernel.forward(*map(tf.stop_gradient, (x, gamma, beta)), divisor)
+        for tensor, like in ((y, x), (mean, gamma), (variance, gamma)):
+            tensor.set_shape(like.shape)
+
+        @tf.custom_gradient
+        def backward(*inputs: Tensor) -> tuple[Three, Callable[..., Three]]:
+            gradients = kernel.backward(*map(tf.stop_gradient, inputs), mean, variance, divisor)
+            return gradients, functools.partial(_second_order, inputs, axis, epsilon)
+
+        def gradient(dy: Tensor, *_: Tensor) -> Tensor:
+            # The identity brings each tensor into the backward graph, where the next can find it.
+            return backward(*(tf.identity(tf.convert_to_tensor(t)) for t in (dy, x, gamma)))
+
+        return (y, mean, variance), gradient
+
+    y, mean, variance = forward(x, tf.convert_to_tensor(gamma), tf.convert_to_tensor(beta))
+    return y, Moments(mean, variance, count)
+
+
+def _second_order(
+    inputs: tuple[Tensor, ...], axis: int, epsilon: float, *upstream: Tensor
+) -> Three:
+    """The gradients of dy, x and gamma, given those of dx, dgamma and dbeta.
+
+    They follow from dx = gamma * inverse * project(dy) and dgamma = sum(dy * xhat).
+    """
+    dy, x, gamma = inputs
+    spread = functools.partial(portable.along, axis=axis, rank=x.shape.rank)
+    ddx, ddgamma, ddbeta = upstream[0], spread(upstream[1]), spread(upstream[2])
+    batch = moments(x, axis)
+    inverse = spread(tf.math.rsqrt(batch.variance + epsilon))
+    xhat, scale = (x - spread(batch.mean)) * inverse, spread(gamma) * inverse
+
+    def mean(values: Tensor) -> Tensor:
+        return spread(_total_in_blocks(values, axis)) / portable.at_least_one(batch.count)
+
+    def project(values: Tensor) -> Tensor:
+        return values - mean(values) - xhat * mean(values * xhat)
+
+    of_dy, of_ddx = project(dy), project(ddx)
+    curvature = xhat * mean(ddx * of_dy) + of_ddx * mean(dy * xhat) + of_dy * mean(ddx * xhat)
+    return (
+        scale * of_ddx + ddgamma * xhat + ddbeta,
+        inverse * (ddgamma * of_dy - scale * curvature),
+        _total_in_blocks(inverse * ddx * of_dy, axis),
     )
-    # The gradients below are those of y alone.
-    batch = Moments(
-        tf.stop_gradient(mean), tf.stop_gradient(variance), portable.count_values(x, axis)
+
+
+# Choosing a kernel
+
+
+def _fastest(x: Tensor, size: Tensor, axis: int, epsilon: float) -> Kernel:
+    """The kernel for x. Where the shape is free, it chooses at run time."""
+    if x.dtype != tf.float32 or not _on_cpu_kernels():
+        return _plain(axis, epsilon)
+    channels, view_rank = x.shape[axis], 2 if axis == x.shape.rank - 1 else 3
+    # With one or two channels the fused operations leave the vector units idle.
+    fused = IsMklEnabled() and view_rank == 2 and channels > 2
+    large = _uncompiled(fused, epsilon)
+    if not isinstance(size, int):
+        large = _shared_uncompiled((None, channels, None)[:view_rank], fused, epsilon)
+    if not fused and _shape_may_recur(x):
+        large = _either(_worth_compiling(x, size), _compiled(view_rank, epsilon), large)
+    return _either(size <= LARGE, _plain(axis, epsilon, _small_total), _on_view(large, axis))
+
+
+def _on_cpu_kernels() -> bool:
+    """XLA and accelerators sum as a tree, and XLA fuses by itself."""
+    return tf.__internal__.get_enclosing_xla_context() is None and all(
+        device.device_type == "CPU" for device in tf.config.get_visible_devices()
     )
-    return y, batch
 
 
-def _small(x: Tensor, gamma: Tensor, beta: Tensor, axis: int, epsilon: float) -> Forward:
-    """The portable forward pass, with its gradient in closed form."""
-    y, batch = portable.normalize(x, gamma, beta, axis=axis, epsilon=epsilon, total=channel_total)
-    rank = len(x.shape)
-    others = [i for i in range(rank) if i != axis]
+def _shape_may_recur(x: Tensor) -> bool:
+    """XLA takes 0.1 s for each new shape, so it gets only those where at most the batch is free."""
+    return not tf.executing_eagerly() and x.shape[1:].is_fully_defined()
 
-    def spread(vector: Tensor) -> Tensor:
-        return portable.along(vector, axis, rank)
 
-    def gradient(dy: Tensor, *_: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        count = portable.at_least_one(batch.count)
-        inverse = tf.math.rsqrt(batch.variance + epsilon)
-        centred = x - spread(batch.mean)
-        dbeta = tf.reduce_sum(dy, others)
-        dgamma = tf.reduce_sum(dy * centred, others) * inverse
-        dx = dy - spread(dbeta / count) - centred * spread(dgamma * inverse / count)
+def _worth_compiling(x: Tensor, size: Tensor) -> Tensor:
+    """Of free batch sizes only the powers of two are compiled: the usual ones, and few."""
+    if isinstance(size, int):
+        return size >= WORTH_COMPILING
+    batch = tf.shape(x)[0]
+    return (size >= WORTH_COMPILING) & (tf.bitwise.bitwise_and(batch, batch - 1) == 0)
+
+
+def _either(condition: Tensor, then: Kernel, otherwise: Kernel) -> Kernel:
+    if isinstance(condition, bool):
+        return then if condition else otherwise
+
+    def choosing(first: Callable[..., Three], second: Callable[..., Three]) -> Callable[..., Three]:
+        return lambda *inputs: tf.cond(condition, lambda: first(*inputs), lambda: second(*inputs))
+
+    return Kernel(*map(choosing, then, otherwise))
+
+
+def _on_view(kernel: Kernel, axis: int) -> Kernel:
+    """A kernel for any shape, from one for the shapes of `_view`."""
+
+    def forward(x: Tensor, *others: Tensor) -> Three:
+        y, mean, variance = kernel.forward(_view(x, axis), *others)
+        return tf.reshape(y, tf.shape(x)), mean, variance
+
+    def backward(dy: Tensor, x: Tensor, *others: Tensor) -> Three:
+        dy.set_shape(x.shape)
+        dx, dgamma, dbeta = kernel.backward(_view(dy, axis), _view(x, axis), *others)
+        return tf.reshape(dx, tf.shape(x)), dgamma, dbeta
+
+    return Kernel(forward, backward)
+
+
+def _view(x: Tensor, axis: int) -> Tensor:
+    """x as (rows, channels) or, if axes follow the channels, as (rows, channels, values)."""
+    if axis == x.shape.rank - 1:
+        return tf.reshape(x, [-1, x.shape[axis]])
+    before, after = tf.shape(x)[:axis], tf.shape(x)[axis + 1 :]
+    return tf.reshape(x, [tf.reduce_prod(before), x.shape[axis], tf.reduce_prod(after)])
+
+
+def _size(x: Tensor) -> Tensor:
+    """The number of elements: an int where it is known."""
+    known = x.shape.num_elements()
+    return tf.size(x, tf.int64) if known is None else known
+
+
+def _traced(kernel: Kernel, shape: tuple[int | None, ...], **options: object) -> Kernel:
+    """`kernel` as two TensorFlow functions, for views of that shape."""
+    view, vector, count = tf.TensorSpec(shape), tf.TensorSpec([shape[1]]), tf.TensorSpec([])
+
+    def trace(function: Callable[..., Three], *specs: tf.TensorSpec) -> Callable[..., Three]:
+        with tf.init_scope():
+            traced = tf.function(function, autograph=False, **options).get_concrete_function(*specs)
+        return lambda *inputs: traced(*map(tf.convert_to_tensor, inputs))
+
+    return Kernel(
+        trace(kernel.forward, view, vector, vector, count),
+        trace(kernel.backward, view, view, vector, vector, vector, count),
+    )
+
+
+@functools.cache
+def _compiled(rank: int, epsilon: float) -> Kernel:
+    """The plain kernel under XLA. All layers share it, and so what it has compiled."""
+    return _traced(_plain(1, epsilon), (None,) * rank, jit_compile=True)
+
+
+def _uncompiled(fused: bool, epsilon: float) -> Kernel:
+    return _fused(epsilon) if fused else _plain(1, epsilon, _total_in_blocks, _total_in_blocks)
+
+
+@functools.cache
+def _shared_uncompiled(shape: tuple[int | None, ...], fused: bool, epsilon: float) -> Kernel:
+    """`_uncompiled` as one call: it is traced once, and costs a step nothing unless it runs."""
+    return _traced(_uncompiled(fused, epsilon), shape, experimental_attributes={"_noinline": True})
+
+
+# The kernels
+
+
+def _plain(
+    axis: int,
+    epsilon: float,
+    total: Total = portable.channel_total,
+    gradient_total: Total = portable.channel_total,
+) -> Kernel:
+    """The definition in the fewest operations. `total` sums for the moments."""
+
+    def forward(x: Tensor, gamma: Tensor, beta: Tensor, count: Tensor) -> Three:
+        spread = functools.partial(portable.along, axis=axis, rank=x.shape.rank)
+        mean = total(x, axis) / count
+        variance = total(tf.math.squared_difference(x, spread(mean)), axis) / count
+        scale = gamma * tf.math.rsqrt(variance + epsilon)
+        return x * spread(scale) + spread(beta - mean * scale), mean, variance
+
+    def backward(
+        dy: Tensor, x: Tensor, gamma: Tensor, mean: Tensor, variance: Tensor, count: Tensor
+    ) -> Three:
+        spread = functools.partial(portable.along, axis=axis, rank=x.shape.rank)
+        inverse = tf.math.rsqrt(variance + epsilon)
+        dbeta = gradient_total(dy, axis)
+        dgamma = gradient_total(dy * (x - spread(mean)), axis) * inverse
+        # Using the centred values a second time would make XLA store them.
+        slope = dgamma * inverse / count
+        dx = dy - x * spread(slope) + spread(mean * slope - dbeta / count)
         return dx * spread(gamma * inverse), dgamma, dbeta
 
-    return (y, batch.mean, batch.variance), gradient
+    return Kernel(forward, backward)
 
 
-def _large(x: Tensor, gamma: Tensor, beta: Tensor, axis: int, epsilon: float) -> Forward:
-    """Our own moments, then the fused ops for y and for the gradient."""
-    rank, channels = len(x.shape), x.shape[axis]
-    order = [*range(axis), *range(axis + 1, rank), axis]
+def _fused(epsilon: float) -> Kernel:
+    """Our own moments of a matrix's columns, then the fused operations for y and the gradients."""
 
-    def to_pixels(tensor: Tensor) -> Tensor:
-        moved = tensor if axis == rank - 1 else tf.transpose(tensor, order)
-        return tf.reshape(moved, [-1, 1, 1, channels])
+    def forward(x: Tensor, gamma: Tensor, beta: Tensor, count: Tensor) -> Three:
+        mean, variance = _column_moments(x, epsilon)
+        y, *_ = tf.raw_ops.FusedBatchNormV3(
+            x=tf.reshape(x, [-1, 1, 1, x.shape[1]]),
+            scale=gamma,
+            offset=beta,
+            mean=mean,
+            variance=variance,
+            epsilon=epsilon,
+            is_training=False,
+        )
+        return tf.squeeze(y, [1, 2]), mean, variance
 
-    shape = tf.gather(tf.shape(x), order)
-
-    def from_pixels(tensor: Tensor) -> Tensor:
-        moved = tf.reshape(tensor, shape)
-        if axis != rank - 1:
-            moved = tf.transpose(moved, [order.index(i) for i in range(rank)])
-        moved.set_shape(x.shape)
-        return moved
-
-    pixels = to_pixels(x)
-    mean, variance = _fast_moments(tf.stop_gradient(tf.reshape(pixels, [-1, channels])), epsilon)
-    y, *_ = tf.raw_ops.FusedBatchNormV3(
-        x=pixels,
-        scale=gamma,
-        offset=beta,
-        mean=mean,
-        variance=variance,
-        epsilon=epsilon,
-        is_training=False,
-    )
-
-    def gradient(dy: Tensor, *_: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        # On a CPU the two reserve spaces are the mean and the biased variance. This op's own
-        # gradient derives both from x again, so second-order gradients are right.
-        dx, dgamma, dbeta, *_unused = tf.raw_ops.FusedBatchNormGradV3(
-            y_backprop=to_pixels(dy),
-            x=pixels,
+    def backward(
+        dy: Tensor, x: Tensor, gamma: Tensor, mean: Tensor, variance: Tensor, count: Tensor
+    ) -> Three:
+        # On a CPU the two reserve spaces are the mean and the biased variance.
+        dx, dgamma, dbeta, *_ = tf.raw_ops.FusedBatchNormGradV3(
+            y_backprop=tf.reshape(dy, [-1, 1, 1, x.shape[1]]),
+            x=tf.reshape(x, [-1, 1, 1, x.shape[1]]),
             scale=gamma,
             reserve_space_1=mean,
             reserve_space_2=variance,
@@ -164,21 +292,69 @@ def _large(x: Tensor, gamma: Tensor, beta: Tensor, axis: int, epsilon: float) ->
             epsilon=epsilon,
             is_training=True,
         )
-        return from_pixels(dx), dgamma, dbeta
+        return tf.squeeze(dx, [1, 2]), dgamma, dbeta
 
-    return (from_pixels(y), mean, variance), gradient
+    return Kernel(forward, backward)
 
 
-def _fast_moments(matrix: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+# Accurate sums. A matrix of shape (m, C) is viewed as (rows, m / rows * C), which costs no copy,
+# and keeps the vector units full however few the channels.
+
+
+def _small_total(x: Tensor, axis: int) -> Tensor:
+    """Sum over every axis but `axis`, in the fewest operations."""
+    if axis > 0 and x.shape[0] is not None and x.shape[0] <= _SMALL_BATCH:
+        x, axis = tf.reduce_sum(x, 0), axis - 1
+    if x.shape.rank == 1:
+        return x
+    return tf.cast(portable.channel_total(tf.cast(x, tf.float64), axis), x.dtype)
+
+
+def _total_in_blocks(x: Tensor, axis: int) -> Tensor:
+    """Sum over every axis but `axis`, at memory speed."""
+    if not _on_cpu_kernels():
+        return portable.channel_total(x, axis)
+    view = _view(x, axis)
+    # TensorFlow sums a trailing axis as a tree, which is accurate.
+    matrix = view if view.shape.rank == 2 else tf.reduce_sum(view, 2)
+    block = _largest_divisor(_size(matrix) // x.shape[axis], _BLOCK)
+    partial = tf.reduce_sum(tf.reshape(matrix, [block, -1]), 0)
+    return tf.cast(_combine(partial, x.shape[axis]), x.dtype)
+
+
+def _column_moments(matrix: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
     """Mean and variance of each column in two reads; centred first only where that matters."""
-    count = tf.cast(tf.shape(matrix)[0], tf.float64)
-    divisor = tf.maximum(count, 1)
-    exact_mean = column_sums(matrix) / divisor
+    channels = matrix.shape[1]
+    rows = _size(matrix) // channels
+    count = tf.cast(rows, tf.float64)
+    # A product with ones runs at memory speed, twice as fast as reduce_sum.
+    block = _largest_divisor(rows, _BLOCK)
+    sums = tf.matmul(tf.ones([1, block]), tf.reshape(matrix, [block, -1]))
+    exact_mean = _combine(sums, channels) / count
     mean, offset = tf.cast(exact_mean, tf.float32), tf.square(exact_mean)
-    estimate = tf.maximum(column_square_sums(matrix) / divisor - offset, 0)
-    variance = tf.cond(
-        tf.reduce_all(offset <= _MAX_SQUARED_OFFSET * (estimate + epsilon)),
-        lambda: estimate,
-        lambda: column_square_sums(matrix - mean) / divisor,
-    )
+    shards = _largest_divisor(rows, _SHARDS)
+    height = _largest_divisor(rows // shards, _BLOCK // _SHARDS)
+
+    def mean_square(values: Tensor) -> Tensor:
+        image = tf.reshape(values, [shards, 1, height, -1])
+        # The filter gradient of a 1 x 1 depthwise convolution is sum(input * output gradient).
+        squares = tf.nn.depthwise_conv2d_backprop_filter(
+            image, [1, 1, tf.shape(image)[3], 1], image, strides=[1, 1, 1, 1], padding="VALID"
+        )
+        return _combine(squares, channels) / count
+
+    estimate = tf.maximum(mean_square(matrix) - offset, 0)
+    accurate = tf.reduce_all(offset <= _MAX_SQUARED_OFFSET * (estimate + epsilon))
+    variance = tf.cond(accurate, lambda: estimate, lambda: mean_square(matrix - mean))
     return mean, tf.cast(variance, tf.float32)
+
+
+def _largest_divisor(number: Tensor, limit: int) -> Tensor:
+    if isinstance(number, int):
+        return max(d for d in range(1, limit + 1) if number % d == 0)
+    candidates = tf.range(1, limit + 1, dtype=tf.int64)
+    return tf.reduce_max(tf.where(number % candidates == 0, candidates, 1))
+
+
+def _combine(partial_sums: Tensor, channels: int) -> Tensor:
+    return tf.reduce_sum(tf.cast(tf.reshape(partial_sums, [-1, channels]), tf.float64), 0)

@@ -1,38 +1,61 @@
-"""The layer against Keras's: python -m tests.benchmarks.layer [kernel fit memory backends]"""
+"""The layer against Keras's: python -m tests.benchmarks.layer [passes fit start memory]
 
+oneDNN and the backend are fixed at import, so each setting runs in a process of its own.
+"""
+
+import json
+import math
 import os
 import resource
 import subprocess
 import sys
+import time
+from typing import NamedTuple
 
 import keras
 import numpy as np
-from keras import layers
+from keras import layers, ops
 
 from keras_bn import BatchNorm
 from tests.benchmarks.timing import geometric_mean, header, race, row, times
 
 LAYERS = {"keras": layers.BatchNormalization, "ours": BatchNorm}
-LARGE = [
-    (1024, 1024),
-    (8192, 512),
-    (64, 256, 128),
-    (32, 1000, 96),
-    (64, 28, 28, 32),
-    (32, 56, 56, 64),
-    (32, 14, 14, 512),
-    (8, 16, 32, 32, 32),
-]
-OTHERS = [
-    ("small", (32, 64), -1, True),
-    ("small", (64, 512), -1, True),
-    ("small", (16, 8, 8, 32), -1, True),
-    ("few channels", (64, 32, 32, 3), -1, True),
-    ("few channels", (64, 64, 64, 1), -1, True),
-    ("channels first", (32, 64, 28, 28), 1, True),
-    ("channels first", (8, 16, 8, 8), 1, True),
-    ("inference", (64, 512), -1, False),
-    ("inference", (32, 56, 56, 64), -1, False),
+TENSORFLOW = {
+    "TensorFlow, oneDNN off": {"KERAS_BACKEND": "tensorflow", "TF_ENABLE_ONEDNN_OPTS": "0"},
+    "TensorFlow, oneDNN on": {"KERAS_BACKEND": "tensorflow", "TF_ENABLE_ONEDNN_OPTS": "1"},
+}
+SETTINGS = TENSORFLOW | {"PyTorch": {"KERAS_BACKEND": "torch"}, "JAX": {"KERAS_BACKEND": "jax"}}
+
+
+class Case(NamedTuple):
+    name: str
+    shape: tuple
+    axis: int = -1
+    dtype: str = "float32"
+    free_axes: tuple = ()  # Left unknown in TensorFlow's trace, as `fit` leaves the batch size.
+
+
+# The kernels were tuned on none of these shapes.
+CASES = [
+    Case("large", (1536, 768)),
+    Case("large", (48, 20, 20, 80)),
+    Case("large", (24, 600, 144)),
+    Case("large", (16, 38, 38, 120)),
+    Case("large", (40, 48, 48, 48)),
+    Case("large", (4, 12, 40, 40, 72)),
+    Case("free batch", (32, 20, 20, 96), free_axes=(0,)),
+    Case("free length", (20, 450, 112), free_axes=(0, 1)),
+    Case("medium", (28, 11, 11, 56)),
+    Case("small", (48, 96)),
+    Case("small", (12, 10, 10, 24)),
+    Case("small, free batch", (48, 96), free_axes=(0,)),
+    Case("few channels", (40, 44, 44, 3)),
+    Case("few channels", (56, 52, 52, 1)),
+    Case("channels first", (24, 80, 26, 26), axis=1),
+    Case("mask", (48, 200, 80)),
+    Case("half precision", (40, 22, 22, 88), dtype="mixed_bfloat16"),
+    Case("frozen", (48, 20, 20, 80)),
+    Case("inference", (48, 20, 20, 80)),
 ]
 
 
@@ -40,87 +63,107 @@ def normal(shape, seed=0):
     return np.random.default_rng(seed).normal(size=shape).astype("float32")
 
 
-def label(shape):
-    return " x ".join(map(str, shape))
+def prepared(kind, case):
+    """The built layer, x, dy and the options of the call."""
+    layer = kind(axis=case.axis, dtype=case.dtype, trainable=case.name != "frozen")
+    layer.build(case.shape)
+    x, dy = (ops.cast(normal(case.shape, seed), layer.compute_dtype) for seed in (0, 1))
+    options = {"training": case.name != "inference"}
+    if case.name == "mask":
+        options["mask"] = ops.convert_to_tensor(normal(case.shape[:-1]) < 1)
+    return layer, x, dy, options
 
 
-def tensorflow_step(layer, shape, training=True, jit=False):
+def tensorflow_step(kind, case, jit=False):
     import tensorflow as tf
 
-    layer.build(shape)
-    x, dy = tf.constant(normal(shape)), tf.constant(normal(shape, 1))
+    layer, x, dy, options = prepared(kind, case)
+    shape = [None if i in case.free_axes else n for i, n in enumerate(case.shape)]
 
-    @tf.function(jit_compile=jit)
+    @tf.function(jit_compile=jit, input_signature=[tf.TensorSpec(shape, x.dtype)] * 2)
     def step(x, dy):
-        if not training:
-            return layer(x)
         with tf.GradientTape() as tape:
             tape.watch(x)
-            y = layer(x, training=True)
-        return y, tape.gradient(y, [x, *layer.trainable_weights], dy)
+            y = layer(x, **options)
+        return y, options["training"] and tape.gradient(y, [x, *layer.trainable_weights], dy)
 
     return lambda: step(x, dy)
 
 
-def torch_step(layer, shape):
+def torch_step(kind, case):
     import torch
 
-    layer.build(shape)
-    x, dy = torch.tensor(normal(shape), requires_grad=True), torch.tensor(normal(shape, 1))
-    wanted = [x, *(weight.value for weight in layer.trainable_weights)]
-    return lambda: torch.autograd.grad(layer(x, training=True), wanted, dy)
+    layer, x, dy, options = prepared(kind, case)
+    if not options["training"]:
+        return torch.no_grad()(lambda: layer(x))
+    wanted = [x.requires_grad_(), *(weight.value for weight in layer.trainable_weights)]
+    return lambda: torch.autograd.grad(layer(x, **options), wanted, dy)
 
 
-def jax_step(layer, shape):
+def jax_step(kind, case):
     import jax
 
-    layer.build(shape)
+    layer, x, dy, options = prepared(kind, case)
     weights = [v.value for v in layer.trainable_variables]
     state = [v.value for v in layer.non_trainable_variables]
 
     @jax.jit
     def step(weights, state, x, dy):
         y, pull, state = jax.vjp(
-            lambda w, x: layer.stateless_call(w, state, x, training=True), weights, x, has_aux=True
+            lambda w, x: layer.stateless_call(w, state, x, **options), weights, x, has_aux=True
         )
-        return y, pull(dy), state
+        return (y, pull(dy), state) if options["training"] else y
 
-    x, dy = jax.numpy.asarray(normal(shape)), jax.numpy.asarray(normal(shape, 1))
     return lambda: jax.block_until_ready(step(weights, state, x, dy))
 
 
-def native_step(shape, axis, training):
-    """PyTorch's own kernel, on the same memory layout."""
-    import torch
+class NativeTorch(layers.BatchNormalization):
+    """`torch.nn.functional.batch_norm` in a Keras layer, for channels last."""
 
-    x, dy = (torch.tensor(normal(shape, seed)) for seed in (0, 1))
-    if axis == -1:
-        x, dy = (t.reshape(-1, shape[-1]) for t in (x, dy))
-    mean, variance, gamma, beta = (torch.ones(shape[axis]) for _ in range(4))
-    wanted = [t.requires_grad_(training) for t in (x, gamma, beta)]
+    def call(self, x, training=None):
+        import torch
 
-    def step():
-        y = torch.nn.functional.batch_norm(x, mean, variance, gamma, beta, training)
-        return torch.autograd.grad(y, wanted, dy) if training else y
-
-    return step
+        weights = (w.value for w in (self.moving_mean, self.moving_variance, self.gamma, self.beta))
+        y = torch.nn.functional.batch_norm(x.reshape(-1, x.shape[-1]), *weights, training)
+        return y.reshape(x.shape)
 
 
-def kernel():
+def time_passes():
+    backend = keras.config.backend()
+    step = {"tensorflow": tensorflow_step, "torch": torch_step, "jax": jax_step}[backend]
+    results = []
+    for case in CASES:
+        steps = {name: step(kind, case) for name, kind in LAYERS.items()}
+        if backend == "tensorflow" and case.name == "large":
+            steps["rival"] = step(LAYERS["keras"], case, jit=True)
+        if backend == "torch" and case.name == "large":
+            steps["rival"] = step(NativeTorch, case)
+        results.append(race(steps, seconds=0.6, rounds=9))
+    return results
+
+
+def passes():
+    results = {name: in_new_process(time_passes, setting) for name, setting in SETTINGS.items()}
+    header("Forward + backward with updates: speed-up (our ms)", "Case", "Input", *SETTINGS)
+    for case, *timings in zip(CASES, *results.values(), strict=True):
+        cells = [f"{times(ms['keras'] / ms['ours'])} ({ms['ours']:.2g})" for ms in timings]
+        row(case.name, " x ".join(map(str, case.shape)), *cells)
     header(
-        "Forward + backward with updates, ms",
-        *("Case", "Input", "Keras", "Ours", "Speed-up", "Keras + XLA", "PyTorch native"),
+        "Geometric means of the speed-up; the rival is Keras's layer under XLA, or F.batch_norm",
+        *("Where", "Large", "1 to 3 million elements", "Large, over the rival", "Worst case"),
     )
-    ratios = []
-    for case, shape, axis, training in [("large", s, -1, True) for s in LARGE] + OTHERS:
-        steps = {k: tensorflow_step(bn(axis=axis), shape, training) for k, bn in LAYERS.items()}
-        steps["xla"] = tensorflow_step(LAYERS["keras"](axis=axis), shape, training, jit=True)
-        steps["torch"] = native_step(shape, axis, training)
-        ms = race(steps)
-        ratios += [ms["keras"] / ms["ours"]] * (case == "large")
-        ratio = times(ms["keras"] / ms["ours"])
-        row(case, label(shape), ms["keras"], ms["ours"], ratio, ms["xla"], ms["torch"])
-    row("large", "geometric mean", "", "", geometric_mean(ratios), "", "")
+    for name, timings in results.items():
+        ratios = {case: ms["keras"] / ms["ours"] for case, ms in zip(CASES, timings, strict=True)}
+        large = [case for case in CASES if case.name == "large"]
+        over_rival = [ms["rival"] / ms["ours"] for ms in timings if "rival" in ms]
+        worst = min(ratios, key=ratios.get)
+        row(
+            name,
+            geometric_mean(ratios[case] for case in large),
+            geometric_mean(ratios[case] for case in large if math.prod(case.shape) < 3e6),
+            geometric_mean(over_rival) if over_rival else "",
+            f"{times(ratios[worst])} ({worst.name})",
+        )
 
 
 def mobile(bn):
@@ -143,58 +186,75 @@ def mlp(bn):
     return [keras.Input((784,)), layers.Dense(512, "relu"), bn(), layers.Dense(256, "relu"), bn()]
 
 
-NETWORKS = {"MobileNet-style": (mobile, 8), "CNN": (cnn, 8), "MLP": (mlp, 200)}
+NETWORKS = {"MobileNet-style": (mobile, 6), "CNN": (cnn, 6), "MLP": (mlp, 100)}
 
 
-def epoch(network, bn, batch=64):
-    make, steps = NETWORKS[network]
-    model = keras.Sequential([*make(LAYERS[bn]), layers.Dense(10, "softmax")])
+def training(network, bn, batch_sizes):
+    """A function that runs `fit` on batches of those sizes, the size left free in the trace."""
+    import tensorflow as tf
+
+    model = keras.Sequential([*NETWORKS[network][0](LAYERS[bn]), layers.Dense(10, "softmax")])
     model.compile("sgd", "sparse_categorical_crossentropy")
-    x = normal((batch * steps, *model.input_shape[1:]))
-    y = np.arange(len(x)) % 10
-    return lambda: model.fit(x, y, batch_size=batch, verbose=0)
+    x = tf.constant(normal((max(batch_sizes), *model.input_shape[1:])))
+    data = tf.data.Dataset.from_tensor_slices(batch_sizes).map(lambda n: (x[:n], tf.range(n) % 10))
+    return lambda: model.fit(data, verbose=0, shuffle=False)
+
+
+def time_fit():
+    results = {}
+    for network, (_, steps) in NETWORKS.items():
+        ms = race({bn: training(network, bn, [64] * steps) for bn in LAYERS}, 1.0, rounds=5)
+        results[network] = [ms[bn] / steps for bn in LAYERS]
+    return results
+
+
+def time_start():
+    results = {}
+    training("MLP", "keras", [64])()  # TensorFlow's own start is neither layer's cost.
+    for name, sizes in {"batch 64": [64] * 40, "batches of 41 to 80": [*range(41, 81)]}.items():
+        for bn in LAYERS:
+            run = training("MobileNet-style", bn, sizes)
+            began = time.perf_counter()
+            run()
+            results.setdefault(name, []).append(time.perf_counter() - began)
+    return results
+
+
+def compare_on_tensorflow(title, measure):
+    header(title, "Where", "Run", "Keras", "Ours", "Speed-up")
+    for name, setting in TENSORFLOW.items():
+        for run, (theirs, ours) in in_new_process(measure, setting).items():
+            row(name, run, theirs, ours, times(theirs / ours))
 
 
 def fit():
-    header("One `fit` step at batch 64, ms", "Network", "Keras", "Ours", "Speed-up")
-    for network, (_, steps) in NETWORKS.items():
-        ms = race({bn: epoch(network, bn) for bn in LAYERS}, rounds=7)
-        row(network, ms["keras"] / steps, ms["ours"] / steps, times(ms["keras"] / ms["ours"]))
+    compare_on_tensorflow("One `fit` step at batch 64, ms", time_fit)
 
 
-def in_new_process(*arguments, **environment):
-    command = [sys.executable, "-m", "tests.benchmarks.layer", "--child", *arguments]
-    return subprocess.check_output(command, env=os.environ | environment, text=True).strip()
+def start():
+    title = "The first 40 steps of the MobileNet-style network, with tracing and compiling, s"
+    compare_on_tensorflow(title, time_start)
 
 
-def peak(network, bn):
-    epoch(network, bn, batch=256)()
-    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024)
+def peak_megabytes(bn):
+    training("MobileNet-style", bn, [256] * 2)()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
 
 
 def memory():
-    header("Peak resident memory of `fit` at batch 256, MB", "Network", "Keras", "Ours")
-    for network in NETWORKS:
-        row(network, *(in_new_process("peak", network, bn) for bn in LAYERS))
+    header("Peak memory of the MobileNet-style `fit` at batch 256, MB", "Where", "Keras", "Ours")
+    for name, setting in TENSORFLOW.items():
+        row(name, *(in_new_process(peak_megabytes, setting, bn) for bn in LAYERS))
 
 
-def backend_rows():
-    backend = keras.config.backend()
-    step = {"jax": jax_step, "torch": torch_step}[backend]
-    for shape in [(64, 512), (1024, 1024), (64, 28, 28, 32), (32, 56, 56, 64)]:
-        ms = race({name: step(bn(), shape) for name, bn in LAYERS.items()})
-        row(backend, label(shape), ms["keras"], ms["ours"], times(ms["keras"] / ms["ours"]))
-
-
-def backends():
-    header("Other backends, ms", "Backend", "Input", "Keras", "Ours", "Speed-up")
-    for backend in ("jax", "torch"):
-        print(in_new_process("backend_rows", KERAS_BACKEND=backend))
+def in_new_process(function, setting, *arguments):
+    command = [sys.executable, "-m", "tests.benchmarks.layer", "--child", function.__name__]
+    return json.loads(subprocess.check_output([*command, *arguments], env=os.environ | setting))
 
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--child"]:
-        globals()[sys.argv[2]](*sys.argv[3:])
+        print(json.dumps(globals()[sys.argv[2]](*sys.argv[3:])))
     else:
-        for part in sys.argv[1:] or ["memory", "kernel", "fit", "backends"]:
+        for part in sys.argv[1:] or ["passes", "fit", "start", "memory"]:
             globals()[part]()

@@ -1,51 +1,12 @@
 import keras
 import numpy as np
 import pytest
-from keras import layers, ops
+from keras import layers
 
 import keras_bn
 from keras_bn import BatchNorm
-from tests.support import numpy, tensorflow_only
-
-
-def reference(x, gamma=1.0, beta=0.0, axis=-1, dy=None, mask=None):
-    """y, or y and its gradients, in float64."""
-    x = np.moveaxis(x.astype("float64"), axis, -1)
-    rows = x.reshape(-1, x.shape[-1]) if mask is None else x[mask]
-    inverse = 1 / np.sqrt(rows.var(0) + 1e-3)
-    xhat = (x - rows.mean(0)) * inverse
-    y = np.moveaxis(gamma * xhat + beta, -1, axis)
-    if dy is None:
-        return y
-    dy, others = np.moveaxis(dy.astype("float64"), axis, -1), tuple(range(x.ndim - 1))
-    dx = gamma * inverse * (dy - dy.mean(others) - xhat * (dy * xhat).mean(others))
-    return y, np.moveaxis(dx, -1, axis), (dy * xhat).sum(others), dy.sum(others)
-
-
-def with_gradients(layer, x, dy):
-    weights = layer.trainable_variables
-    if keras.config.backend() == "jax":
-        import jax
-
-        state = [v.value for v in layer.non_trainable_variables]
-        y, pull = jax.vjp(
-            lambda x, w: layer.stateless_call(w, state, x, training=True)[0],
-            x,
-            [w.value for w in weights],
-        )
-        return y, *keras.tree.flatten(pull(dy))
-    x = ops.convert_to_tensor(x)
-    if keras.config.backend() == "torch":
-        import torch
-
-        y = layer(x.requires_grad_(), training=True)
-        return y, *torch.autograd.grad(y, [x, *(w.value for w in weights)], torch.tensor(dy))
-    import tensorflow as tf
-
-    with tf.GradientTape() as tape:
-        tape.watch(x)
-        y = layer(x, training=True)
-    return y, *tape.gradient(y, [x, *weights], tf.constant(dy))
+from tests.keras_bn.gradients import reference, with_gradients
+from tests.support import numpy
 
 
 def statistics(layer):
@@ -60,54 +21,6 @@ def trained(rng, shape=(16, 5, 3), **options):
 
 def test_public_names():
     assert {"BatchNorm", "Recalibrate", "convert", "fold", "recalibrate"} <= set(keras_bn.__all__)
-
-
-@pytest.mark.parametrize(
-    ("shape", "axis"),
-    [
-        *[((8, 5), -1), ((4, 5, 5), 1), ((3, 4, 4, 4), 2), ((2, 3, 3, 3, 3), -1), ((5, 5), 0)],
-        *[((512, 256), -1), ((8, 32, 32, 16), -1), ((8, 16, 32, 32), 1), ((50021, 3), -1)],
-    ],
-)
-def test_outputs_and_gradients_match_float64_and_keras(shape, axis, rng):
-    x, dy = rng.normal(1, 2, (2, *shape)).astype("float32")
-    gamma, beta = rng.normal(size=(2, shape[axis])).astype("float32")
-    results = []
-    for kind in (BatchNorm, layers.BatchNormalization):
-        layer = kind(axis=axis)
-        layer.build(shape)
-        layer.gamma.assign(gamma)
-        layer.beta.assign(beta)
-        results.append(with_gradients(layer, x, dy))
-    for ours, stock, exact in zip(*results, reference(x, gamma, beta, axis, dy), strict=True):
-        scale = np.abs(exact).max()
-        np.testing.assert_allclose(numpy(ours), exact, atol=2e-5 * scale)
-        np.testing.assert_allclose(numpy(ours), numpy(stock), atol=1e-3 * scale)
-
-
-DISTRIBUTIONS = {
-    "relu": lambda rng, shape: np.maximum(rng.normal(size=shape), 0),
-    "two values": lambda rng, shape: np.where(rng.random(shape) < 0.87, 0.7, 0.1),
-    "mean 2.9": lambda rng, shape: rng.normal(2.9, 1, shape),
-    "mean 30": lambda rng, shape: rng.normal(30, 1, shape),
-    "mean 1e4": lambda rng, shape: rng.normal(1e4, 1, shape),
-}
-
-
-@pytest.mark.parametrize("distribution", DISTRIBUTIONS)
-@pytest.mark.parametrize(
-    ("shape", "axis", "masked"),
-    [
-        *[((128, 8), -1, False), ((32, 56, 56, 8), -1, False), ((400_000, 2), -1, False)],
-        *[((32, 4, 56, 56), 1, False), ((4, 2, 256, 256), 1, False), ((64, 3000, 4), -1, True)],
-    ],
-)
-def test_error_bound_on_every_kernel(shape, axis, masked, distribution, rng):
-    x = DISTRIBUTIONS[distribution](rng, shape).astype("float32")
-    mask = rng.random(shape[:-1]) < 0.8 if masked else None
-    y = BatchNorm(axis=axis)(x, training=True, mask=mask)
-    bound = 1e-5 * (1 + abs(x.mean(dtype="float64")) / x.std(dtype="float64"))
-    assert np.abs(numpy(y) - reference(x, axis=axis, mask=mask)).max() < bound
 
 
 @pytest.mark.parametrize("options", [{}, {"center": False}, {"scale": False}, {"axis": 1}])
@@ -132,6 +45,12 @@ def test_averages_warm_up_and_use_the_unbiased_variance(momentum, rng):
         keep = min(momentum, t / (t + 10))
         expected = keep * expected + (1 - keep) * np.stack([x.mean(0), x.var(0, ddof=1)])
         np.testing.assert_allclose(statistics(layer), expected, rtol=1e-4, atol=1e-6)
+
+
+def test_integer_inputs():
+    y = BatchNorm(epsilon=0.0)(np.array([[1], [3]], "int32"), training=True)
+    z = BatchNorm(epsilon=3.0)(np.array([[1], [3]], "int32"), training=True)
+    np.testing.assert_allclose([numpy(y), numpy(z)], [[[-1], [1]], [[-0.5], [0.5]]], atol=1e-6)
 
 
 def test_momentum_one_never_moves(rng):
@@ -259,56 +178,6 @@ def test_fit_with_free_shapes_and_a_partial_batch(jit, rng):
     model.fit(x, np.zeros((19, 4)), batch_size=16, verbose=0)
     np.testing.assert_allclose(statistics(layer), [[3] * 4, [4] * 4], rtol=0.1)
     assert (numpy(layer.gamma) < 1).all()
-
-
-@tensorflow_only
-@pytest.mark.parametrize("shape", [(5, 3), (16, 32, 32, 8)])
-@pytest.mark.parametrize("traced", [False, True])
-def test_second_order_gradients(shape, traced, rng):
-    import tensorflow as tf
-
-    def penalty_gradient(layer, x, w):
-        with tf.GradientTape() as outer:
-            outer.watch(x)
-            with tf.GradientTape() as inner:
-                inner.watch(x)
-                loss = tf.reduce_sum(tf.sin(layer(x, training=True)) * w)
-            penalty = tf.reduce_sum(tf.square(inner.gradient(loss, x)))
-        return outer.gradient(penalty, [x, layer.gamma, layer.beta])
-
-    x, w = rng.normal(size=(2, *shape))
-    exact = penalty_gradient(layers.BatchNormalization(dtype="float64"), tf.constant(x), w)
-    layer = BatchNorm()
-    layer.build(shape)
-    run = tf.function(penalty_gradient) if traced else penalty_gradient
-    for got, wanted in zip(
-        run(layer, *(tf.constant(a, "float32") for a in (x, w))), exact, strict=True
-    ):
-        np.testing.assert_allclose(got, wanted, atol=1e-3 * np.abs(wanted).max())
-
-
-@tensorflow_only
-@pytest.mark.parametrize("jit", [False, True])
-def test_one_trace_serves_every_size_and_xla_gets_the_portable_kernel(jit, rng):
-    import tensorflow as tf
-
-    layer = BatchNorm()
-    layer.build((None, None, None, 4))
-
-    @tf.function(input_signature=[tf.TensorSpec((None, None, None, 4))], jit_compile=jit)
-    def step(x):
-        with tf.GradientTape() as tape:
-            y = layer(x, training=True)
-        return y, tape.gradient(y, layer.gamma)
-
-    operations = {op.type for op in step.get_concrete_function().graph.get_operations()}
-    assert ("FusedBatchNormGradV3" in operations) != jit
-    for shape in [(2, 3, 5, 4), (1, 1, 131, 4)]:
-        x = rng.normal(size=shape).astype("float32")
-        np.testing.assert_allclose(step(x)[0], reference(x), atol=1e-5)
-    before = layer.get_weights()
-    np.testing.assert_array_equal(step(np.zeros((0, 3, 3, 4), "float32"))[1], 0)
-    np.testing.assert_equal(layer.get_weights(), before)
 
 
 @pytest.mark.parametrize(
