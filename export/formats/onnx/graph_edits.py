@@ -21,6 +21,7 @@ Tables: TypeAlias = dict[str, tuple[np.ndarray, np.ndarray]]
 _LOOSE_PATTERNS = {
     "Cast": (0, "Greater", "SrcT"),
     "Reshape": (1, "Pack", "Tshape"),
+    "MatrixDiagV3": (0, "Fill", "T"),
     "MatrixSetDiagV3": (0, "Fill", "T"),
 }
 

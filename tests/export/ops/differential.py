@@ -161,8 +161,8 @@ def _runners(kind, path):
 
 
 def _plain(tensor):
-    array = np.asarray(tensor)
-    if array.dtype == object:
+    array = np.asarray(tensor.numpy() if tf.is_tensor(tensor) else tensor)
+    if array.dtype.kind in "OS":
         return np.vectorize(tf.compat.as_str, otypes=[object])(array)
     return array.astype("float32") if array.dtype == "bfloat16" else array
 

@@ -30,7 +30,7 @@ def along_axes(names, axes=(-1, 0), **options):
 
 
 def weights(like, *shape):
-    return ops.cast(np.random.default_rng(0).integers(-2, 3, shape), like.dtype)
+    return ops.cast(np.random.default_rng(0).integers(0 if like.dtype.is_unsigned else -2, 3, shape), like.dtype)
 
 
 def positive(x):

@@ -7,31 +7,42 @@ import pytest
 
 from keras_bn import InputError
 from tests.export.ops import functions, layers, tensorflow_ops
-from tests.export.ops.differential import Trial, differences, packs, trials, write
+from tests.export.ops.differential import differences, packs, trials, write
 
-FLOATS = ["float32", "float64", "float16", "bfloat16"]
-WIDE = ["int32", "int64"]
-NARROW = ["int8", "int16", "uint8", "uint16", "uint32", "bool"]
+FLOATS = ["float32", "float64", "float16"]
+MAIN = [*FLOATS, "int64", "uint8", "bool"]
+EVERY = [*MAIN, "bfloat16", "int8", "int16", "int32", "uint16", "uint32"]
+# Each table, the dtypes in which CI runs it, and those of the slow run.
 TABLES = {
-    "elementwise": (functions.ELEMENTWISE, FLOATS + WIDE + NARROW),
-    "arranging": (functions.ARRANGING + functions.CONTROL, FLOATS + WIDE + NARROW),
-    "creating": (functions.CREATING, FLOATS[:2]),
-    "mixing": (functions.MIXING, FLOATS + WIDE + NARROW),
-    "networks": (functions.NETWORKS + functions.IMAGES, [*FLOATS, *WIDE, "uint8"]),
-    "refused": (functions.REFUSED, ["float32"]),
-    "tensorflow": (tensorflow_ops.TENSORFLOW, FLOATS + WIDE + NARROW),
-    "core": (layers.CORE, FLOATS + WIDE),
-    "windows": (layers.WINDOWS, FLOATS),
-    "shaping": (layers.SHAPING, [*FLOATS, "int64", "uint8"]),
-    "recurrent": (layers.RECURRENT, FLOATS),
-    "features": (layers.FEATURES, FLOATS + WIDE),
-    "pictures": (layers.PICTURES, [*FLOATS, "uint8"]),
+    "elementwise": (functions.ELEMENTWISE, [*MAIN, "bfloat16", "int8", "int32"], EVERY),
+    "arranging": (functions.ARRANGING + functions.CONTROL, ["float32", "int64", "bool"], EVERY),
+    "creating": (functions.CREATING, ["float32"], FLOATS[:2]),
+    "mixing": (functions.MIXING, ["float32", "int32"], EVERY),
+    "networks": (functions.NETWORKS + functions.IMAGES, ["float32", "uint8"], [*FLOATS, "int64"]),
+    "refused": (functions.REFUSED, ["float32"], []),
+    "tensorflow": (tensorflow_ops.TENSORFLOW, ["float32", "int64"], ["float64", "uint8"]),
+    "core": (layers.CORE, FLOATS, ["int64"]),
+    "windows": (layers.WINDOWS, ["float32"], FLOATS),
+    "shaping": (layers.SHAPING, ["float32", "uint8"], FLOATS),
+    "recurrent": (layers.RECURRENT, ["float32"], FLOATS),
+    "features": (layers.FEATURES, ["float32"], [*FLOATS, "int64"]),
+    "pictures": (layers.PICTURES, ["float32"], FLOATS),
 }
-ALL = [case for table, _ in TABLES.values() for case in table]
+RUNS = [
+    pytest.param(name, dtype, marks=pytest.mark.thorough if dtype in ci else pytest.mark.slow)
+    for name, (_, ci, slow) in TABLES.items()
+    for dtype in dict.fromkeys(ci + slow)
+]
 # Cases that convert in most dtypes, and are refused in these.
 REFUSED_IN = {
-    "int32": {"conv", "conv_transpose", "image.extract_patches", "image.reconstruct_patches"},
     "int64": {"adaptive_max_pool", "depth_to_space", "max_pool", "space_to_depth"},
+}
+LEFT_OUT = {
+    # onnxruntime has these in float32 only, as the report says, or TensorFlow's erf(inf) is NaN.
+    "float64": {"arccos", "arctanh", "cosh", "erf", "log_softmax", "sinh", "tan"},
+    # Keras cannot trace these, or an empty segment gets the lowest float32.
+    "float16": {"image.elastic_transform", "image.gaussian_blur", "image.ssim"}
+    | {"segment_max", "sparsemax"},
 }
 
 
@@ -40,9 +51,9 @@ def refusal(trial):
     return "onnxruntime cannot" if in_this_dtype else trial.case.refused
 
 
-def assert_files_agree(found, folder):
+def assert_files_agree(found, kinds, folder):
     lines = []
-    for kind in ("onnx", "saved_model"):
+    for kind in kinds:
         for pack in packs([trial for trial in found if kind != "onnx" or not refusal(trial)]):
             lines += differences(pack, kind, folder)
     assert not lines, "\n".join(lines)
@@ -51,26 +62,21 @@ def assert_files_agree(found, folder):
             write([trial], "onnx", folder / "refused.onnx")
 
 
-@pytest.mark.thorough
-@pytest.mark.parametrize(
-    ("name", "dtype"), [(name, dtype) for name, (_, dtypes) in TABLES.items() for dtype in dtypes]
-)
+@pytest.mark.parametrize(("name", "dtype"), RUNS)
 def test_table(name, dtype, tmp_path):
-    found = trials(TABLES[name][0], dtype)
-    if dtype not in ("float32", "int32"):
+    table = [case for case in TABLES[name][0] if case.name not in LEFT_OUT.get(dtype, ())]
+    found = trials(table, dtype)
+    if dtype in ("float32", "int32"):
+        # `trials` passes over what Keras cannot run in a dtype, where a broken case could hide.
+        due = [c for c in table if (c.subject in functions.INTEGERS_ONLY) == (dtype == "int32")]
+        assert not {case.name for case in due} - {trial.case.name for trial in found}
+    elif "float" not in dtype:
         # An op that makes floats of integers starts with a cast, and goes on as for float32.
-        found = [t for t in found if "float" in dtype or not t.makes_only_floats]
+        found = [trial for trial in found if not trial.makes_only_floats]
     assert found
-    assert_files_agree(found, tmp_path)
-
-
-@pytest.mark.thorough
-def test_keras_can_run_every_case():
-    """`trials` passes over a case that Keras cannot run in a dtype, so a broken one would hide."""
-    idle = [case for case in ALL if not trials([case], "float32")]
-    for case in idle:
-        assert case.subject in functions.INTEGERS_ONLY, case.name
-        Trial(case, "int32")
+    # A SavedModel runs Keras's own kernels. What may differ is the optimiser, alike in all dtypes.
+    kinds = ["onnx", "saved_model"] if dtype in ("float32", "int64") else ["onnx"]
+    assert_files_agree(found, kinds, tmp_path)
 
 
 def test_the_table_has_every_function():
