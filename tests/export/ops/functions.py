@@ -30,7 +30,9 @@ def along_axes(names, axes=(-1, 0), **options):
 
 
 def weights(like, *shape):
-    return ops.cast(np.random.default_rng(0).integers(0 if like.dtype.is_unsigned else -2, 3, shape), like.dtype)
+    return ops.cast(
+        np.random.default_rng(0).integers(0 if like.dtype.is_unsigned else -2, 3, shape), like.dtype
+    )
 
 
 def positive(x):
@@ -97,6 +99,15 @@ ELEMENTWISE = [
         feeds=FINITE,
     ),
     Case("cast: to integers", lambda x: ops.cast(ops.cast(x, "int32"), x.dtype), feeds=ORDINARY),
+    Case(
+        "log: of a far tail",
+        lambda x: [
+            ops.log(tail)
+            for tail in (ops.sigmoid(x * 9 - 30), ops.erfc(x + 4), ops.softplus(x * 9))
+        ],
+        feeds=ORDINARY,
+        integer_feeds=(),
+    ),
     *unary("isfinite isinf isnan", integer_feeds=()),
     Case("where: missing values", lambda x: ops.where(ops.isfinite(x), x, 0), integer_feeds=()),
     Case("round: decimals", lambda x: [ops.round(x, 1), ops.round(x, -1)], integer_feeds=ORDINARY),

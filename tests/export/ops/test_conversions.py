@@ -56,7 +56,9 @@ def test_a_rounded_quotient_keeps_its_last_bit(tmp_path):
     export(graph((3,), lambda x: ops.floor(x / 41.0)), tmp_path)
     x = np.float32([[41, 82, 164]])
     served = tf.saved_model.load(str(tmp_path / "saved_model")).serve(x)
-    assert run_onnx(tmp_path / "model.onnx", x)[0].tolist() == [[1, 2, 4]] == served.numpy().tolist()
+    assert (
+        run_onnx(tmp_path / "model.onnx", x)[0].tolist() == [[1, 2, 4]] == served.numpy().tolist()
+    )
 
 
 def test_the_common_ops_stay_single_nodes(tmp_path):

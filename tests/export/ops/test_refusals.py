@@ -35,18 +35,17 @@ class Cell(L.SimpleRNNCell):
 
 
 def nested(layer):
+    """Folding flattens the inner model, so its name is in no path."""
     inner = keras.Sequential([keras.Input((2, 3)), L.Dense(3), layer, L.Dense(3)], name="inner")
     return chain((2, 3), L.Dense(3), inner, L.Dense(3))
 
 
 MODELS = {
-    r"Layer 'inner/block' \(Block\).*Lgamma": lambda: nested(Block(odd, name="block")),
-    r"Layer 'inner/block/odd' \(Lambda\).*Lgamma": lambda: nested(
+    r"Layer 'block' \(Block\).*Lgamma": lambda: nested(Block(odd, name="block")),
+    r"Layer 'block/odd' \(Lambda\).*Lgamma": lambda: nested(
         Block(L.Lambda(odd, name="odd"), name="block")
     ),
-    r"Layer 'inner/loop/cell' \(Cell\).*Lgamma": lambda: nested(
-        L.RNN(Cell(3, name="cell"), name="loop")
-    ),
+    r"Layer 'loop/cell' \(Cell\).*Lgamma": lambda: nested(L.RNN(Cell(3, name="cell"), name="loop")),
     r"The operation Lgamma in 'functional.*Lgamma": lambda: graph(
         (3,), lambda x: L.Dense(2)(ops.lgamma(x * x + 1))
     ),
@@ -85,5 +84,5 @@ def test_python_code_is_not_sent_to_another_format(tmp_path):
 
 def test_a_layer_that_cannot_be_traced_is_named(tmp_path):
     model = nested(L.Lambda(lambda x: ops.array(np.tanh(x)), (2, 3), name="numpy"))
-    with pytest.raises(InputError, match=r"'inner/numpy' \(Lambda\) cannot be traced.*numpy array"):
+    with pytest.raises(InputError, match=r"'numpy' \(Lambda\) cannot be traced.*numpy array"):
         export(model, tmp_path, formats=["onnx"])

@@ -41,16 +41,9 @@ def _normalised(pixels: Tensor, weights: Tensor, length: Tensor) -> Taps:
 
 def _cubic(distance: Tensor, b: float, c: float) -> Tensor:
     """Mitchell and Netravali's family of cubics. Keys's are those with b = 0."""
-
-    def polynomial(*factors: float) -> Tensor:
-        result = distance.constant(factors[0] / 6)
-        for factor in factors[1:]:
-            result = result * distance + factor / 6
-        return result
-
-    near = polynomial(12 - 9 * b - 6 * c, 12 * b + 6 * c - 18, 0, 6 - 2 * b)
-    far = polynomial(-b - 6 * c, 6 * b + 30 * c, -12 * b - 48 * c, 8 * b + 24 * c)
-    return where(distance < 1, near, far)
+    near = distance.polynomial(12 - 9 * b - 6 * c, 12 * b + 6 * c - 18, 0, 6 - 2 * b)
+    far = distance.polynomial(-b - 6 * c, 6 * b + 30 * c, -12 * b - 48 * c, 8 * b + 24 * c)
+    return where(distance < 1, near, far) / 6
 
 
 def _lanczos(distance: Tensor, radius: int) -> Tensor:
@@ -133,7 +126,8 @@ def _enlarged(images: Tensor, size: Tensor, mode: str, coordinates: str) -> Tens
 
 def _bilinear(call: Call, images: Tensor, size: Tensor) -> Tensor:
     # A computed size is that of an upsampling layer, or of another tensor in the network.
-    if (size.value is None or _factors(images, size)) and call.attribute("half_pixel_centers"):
+    enlarges = size.value is None or _factors(images, size)
+    if enlarges and images.is_float and call.attribute("half_pixel_centers"):
         return _enlarged(images.cast("float32"), size, "linear", "half_pixel")
 
     def neighbours(axis: int) -> tuple[list[Tensor], Tensor]:

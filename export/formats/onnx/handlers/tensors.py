@@ -122,6 +122,13 @@ class Tensor:
     def clipped(self, low: Operand, high: Operand) -> "Tensor":
         return op("Min", op("Max", self, low), high)
 
+    def polynomial(self, *factors: float) -> "Tensor":
+        """With the factor of the highest power first."""
+        result = self.constant(factors[0])
+        for factor in factors[1:]:
+            result = result * self + factor
+        return result
+
     def equals(self, other: Operand) -> "Tensor":
         return op("Equal", self, other)
 
