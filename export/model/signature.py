@@ -22,7 +22,13 @@ Arrays = list[np.ndarray]
 
 @dataclass(frozen=True)
 class Port:
-    """An input or output. None stands for a free axis."""
+    """An input or output of the model, and of its files.
+
+    Attributes:
+        name: Its dict key, else the name of its layer.
+        shape: Its sizes, the batch first. None stands for a free axis, which takes any size.
+        dtype: Its dtype in the model, such as "float32".
+    """
 
     name: str
     shape: Shape

@@ -36,10 +36,10 @@ def translate(old: tf_keras.Model) -> tuple[keras.Model, tuple[str, ...]]:
 
 def answers(old: tf_keras.Model) -> Callable[..., Any]:
     """The model, in a form that runs on a CPU."""
-    if any(getattr(part, "data_format", "") == "channels_first" for part in old.submodules):
-        # On most CPUs, only XLA has these convolutions and pools.
-        return tf.function(old, jit_compile=True)  # type: ignore[no-any-return]
-    return old  # type: ignore[no-any-return]
+    first = any(getattr(part, "data_format", "") == "channels_first" for part in old.submodules)
+    # On most CPUs, only XLA has channels-first convolutions and pools.
+    run: Callable[..., Any] = tf.function(old, jit_compile=True) if first else old
+    return run
 
 
 def _has_graph(layer: OldLayer) -> bool:
