@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
-from onnxruntime.quantization import QDQQuantizer, QuantType, TensorData
+from onnxruntime.quantization import QDQQuantizer, QuantType
+from onnxruntime.quantization.calibrate import TensorData
 
 from . import layers, passes
 from .calibration import Calibration

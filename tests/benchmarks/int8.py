@@ -33,6 +33,8 @@ from tests.benchmarks.timing import header, race, row, times
 
 METHODS = ("MinMax", "Percentile", "Entropy")
 PEERS = [f"{method}, {bits}" for bits in (7, 8) for method in METHODS] + ["NNCF"]
+# Where the gate keeps layers in float32, this is the file that it refused.
+UNGATED = "All int8, refused"
 BATCH = 8
 
 
@@ -134,9 +136,9 @@ def measured(path, wanted, found):
     }
 
 
-def measure_ours(found, folder):
+def measure_ours(found, folder, tolerance=None):
     options = {"data": found.given, "labels": found.given_labels, "formats": ["onnx"]}
-    report = export(found.original, folder, int8=True, **options).int8
+    report = export(found.original, folder, int8=True, int8_tolerance=tolerance, **options).int8
     np.save(folder / "batch.npy", found.unseen[:BATCH])
     wanted = log_probabilities(folder / "model.onnx", found.unseen)
     facts = {"kept": len(report.float32_layers), "size": report.size_ratio}
@@ -165,16 +167,18 @@ def prepare(name, folder):
     found = functools.cache(lambda: case(name))
     ours = kept(folder / "ours", lambda path: measure_ours(found(), path))
     rows = ours["Ours"]["rows"]
+    if ours["Ours"]["kept"]:
+        ours[UNGATED] = kept(folder / "ungated", lambda p: measure_ours(found(), p, 1))["Ours"]
     return ours | kept(folder / "peers", lambda path: measure_peers(found(), path, rows))
 
 
-def divergence(folders, results):
+def divergence(results):
     ratios = ("Ours / best at 7 bits", "Ours / best at 8")
-    header("KL divergence from float32, in thousandths", "Model", *PEERS, "Ours", *ratios)
+    header("KL divergence from float32, in thousandths", "Model", *PEERS, "Ours", UNGATED, *ratios)
     for name, found in results.items():
         kl = {side: 1e3 * result["divergence"] for side, result in found.items()}
         best = [min(kl[f"{method}, {bits}"] for method in METHODS) for bits in (7, 8)]
-        cells = (kl.get(side, "-") for side in (*PEERS, "Ours"))
+        cells = (kl.get(side, "-") for side in (*PEERS, "Ours", UNGATED))
         row(name, *cells, *(f"{kl['Ours'] / peer:.2f}" for peer in best))
     header("Same top class as float32 (accuracy), %", "Model", "float32", *PEERS, "Ours")
     for name, found in results.items():
@@ -190,6 +194,7 @@ def _shares(result):
 
 def speed(folders, results):
     sides = {"onnxruntime": "peers/MinMax, 8", "NNCF": "peers/NNCF", "Ours": "ours/model.int8"}
+    sides[UNGATED] = "ungated/model.int8"
     columns = ("Ours / onnxruntime", "Our layers in float32", "Our size")
     header("Speed over the usual float32 export", "Model", "Batch", *sides, *columns)
     for name, folder in folders.items():
@@ -217,8 +222,10 @@ def main():
             folders[name] = (options.keep or Path(scratch)) / name
             folders[name].mkdir(parents=True, exist_ok=True)
             results[name] = prepare(model, folders[name])
-        for table in options.tables:
-            {"divergence": divergence, "speed": speed}[table](folders, results)
+        if "divergence" in options.tables:
+            divergence(results)
+        if "speed" in options.tables:
+            speed(folders, results)
 
 
 if __name__ == "__main__":
