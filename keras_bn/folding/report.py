@@ -11,7 +11,14 @@ from ..text import printable, table
 
 @dataclass(frozen=True)
 class Block:
-    """`layer` stops the BN in `direction`; `remedy` is the change that would free it."""
+    """What keeps a BN from folding.
+
+    Attributes:
+        direction: "backward", "forward" or "both".
+        reason: A stable code, such as "activation". The page on folding lists them.
+        layer: The path of the layer that is in the way.
+        remedy: The change to the model that would free the BN.
+    """
 
     direction: str
     reason: str
@@ -21,7 +28,15 @@ class Block:
 
 @dataclass(frozen=True)
 class Outcome:
-    """One call of a BN: the layers it went `into`, or the `blocks` that keep it."""
+    """What became of one call of a BN.
+
+    Attributes:
+        name: The BN's path: the names of the models and layers around it, then its own.
+        folded: Whether it is gone.
+        direction: "backward" or "forward" if it is gone, else None.
+        into: The paths of the layers that absorbed it.
+        blocks: What keeps it, if it stays.
+    """
 
     name: str
     folded: bool
@@ -37,7 +52,17 @@ class Outcome:
 
 @dataclass(frozen=True)
 class FoldReport:
-    """`shared_layers` could not be copied: the result uses the source's own weights there."""
+    """What `fold` did. Print it for a table.
+
+    Attributes:
+        batch_norms: The outcome of each call of a BN.
+        shared_layers: The paths of layers that could not be copied. The result uses the
+            source's own weights there.
+        folded: The outcomes of the BNs that are gone.
+        kept: The outcomes of the BNs that stay.
+        summary: One line, such as "2 of 3 BNs folded".
+        remedies: One line for each reason that keeps a BN.
+    """
 
     batch_norms: tuple[Outcome, ...]
     shared_layers: tuple[str, ...] = ()
@@ -61,6 +86,7 @@ class FoldReport:
         return [f"{reason}: {remedy}" for reason, remedy in found.items()]
 
     def to_dict(self) -> dict[str, Any]:
+        """The report as JSON data."""
         return {"folded": len(self.folded), "kept": len(self.kept), **dataclasses.asdict(self)}
 
     def __str__(self) -> str:
@@ -77,5 +103,12 @@ class FoldReport:
 
 @dataclass(frozen=True)
 class FoldResult:
+    """What `fold` returns.
+
+    Attributes:
+        model: The new model, uncompiled and meant for inference.
+        report: What became of each BN.
+    """
+
     model: keras.Model
     report: FoldReport

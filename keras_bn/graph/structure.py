@@ -92,7 +92,7 @@ def replay(model: keras.Model, inputs: list[Any], visit: Callable[..., Any]) -> 
     `inputs` are flat, and may be any objects. The result is the model's outputs, nested.
     """
     if not isinstance(model, keras.Sequential):
-        return model._run_through_graph(inputs, call_fn=visit)
+        return model._run_through_graph(inputs, lambda operation: operation, call_fn=visit)
     (x,) = inputs
     for layer in model.layers:
         x = visit(layer, x)

@@ -242,9 +242,9 @@ def test_the_private_names_of_keras_that_are_used():
     masking, dense = L.Masking(), L.Dense(2)
     model = keras.Model(x, dense(masking(x)))
     assert model.output._keras_history.operation is dense
-    assert model._run_through_graph(["x"], call_fn=lambda step, x: f"{x} {step.name}") == (
-        f"x {masking.name} {dense.name}"
-    )
+    assert model._run_through_graph(
+        ["x"], lambda step: step, call_fn=lambda step, x: f"{x} {step.name}"
+    ) == (f"x {masking.name} {dense.name}")
     assert masking(x)._keras_mask.shape == (None, 3)
     tracker = dense._tracker
     assert tracker.config["trainable_variables"][1] == dense.weights

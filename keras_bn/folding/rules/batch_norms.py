@@ -53,7 +53,8 @@ def _merged(node: Node, affine: Affine) -> Edit:
     scale, shift = affine.vectors(node.operation.axis, len(mean))
     gamma = scale * np.sqrt(variance + node.operation.epsilon)
     group = dict(zip(_NAMES, (gamma, shift + mean * scale, mean, variance), strict=True))
-    return Edit({"center": True, "scale": True, "renorm": False}, {"": group})
+    plain = {"renorm": False} if getattr(node.operation, "renorm", False) else {}
+    return Edit({"center": True, "scale": True, **plain}, {"": group})
 
 
 def _forward(node: Node, carried: Carried) -> Edit:
