@@ -22,7 +22,6 @@ from .structure import (
     is_standard,
     maker,
     output_names,
-    output_structure,
     replay,
 )
 from .tracing import Unreadable, trace
@@ -43,7 +42,7 @@ def read(
     inputs = [Value(tuple(x.shape), x.dtype) for x in model.inputs]
     with building(0):
         outputs = reader.body(model, inputs, "")
-    ends = Ends(input_structure(model), output_structure(model), output_names(model))
+    ends = Ends(input_structure(model), outputs, output_names(model))
     return reader.graph(model, ends, inputs, outputs)
 
 

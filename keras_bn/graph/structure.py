@@ -49,15 +49,6 @@ def input_structure(model: keras.Model) -> Any:
     return model.inputs[0] if isinstance(model, keras.Sequential) else model.input
 
 
-def output_structure(model: keras.Model) -> Any:
-    """The symbolic outputs, nested as the model's graph gives them."""
-    if not isinstance(model, keras.Sequential):
-        return model.output
-    last = model.layers[-1].output
-    same = len(keras.tree.flatten(last)) == len(model.outputs)
-    return keras.tree.pack_sequence_as(last, model.outputs) if same else model.outputs
-
-
 def output_names(model: keras.Model) -> list[str]:
     """The name of the layer behind each output."""
     if isinstance(model, keras.Sequential):

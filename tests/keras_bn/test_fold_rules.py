@@ -63,7 +63,14 @@ def test_convolutions(name, rank, args, options):
     def conv(x):
         return getattr(L, name)(*args, **options)(x)
 
-    assert_folds(graph(SHAPES[rank], lambda x: bn(conv(x), axis=axis)), "backward")
+    model = graph(SHAPES[rank], lambda x: bn(conv(x), axis=axis))
+    try:
+        model(sample(model))
+    except Exception as error:
+        if "Backprop" not in str(error):
+            raise
+        pytest.skip("without oneDNN, TensorFlow cannot transpose channels first on a CPU")
+    assert_folds(model, "backward")
     if "Transpose" not in name:
         assert_folds(graph(SHAPES[rank], lambda x: conv(bn(x, axis=axis))), "forward")
 
