@@ -2,6 +2,7 @@
 
 import functools
 from collections import defaultdict
+from collections.abc import Sequence
 
 import onnx
 import onnx_ir as ir
@@ -46,7 +47,7 @@ def _cast(value: ir.Value, dtype: Type, name: str) -> ir.Node:
     return ir.node("Cast", [value], {"to": int(dtype)}, outputs=[result])
 
 
-def _parameters(formal: list[onnx.defs.OpSchema.FormalParameter], count: int) -> list[str]:
+def _parameters(formal: Sequence[onnx.defs.OpSchema.FormalParameter], count: int) -> list[str]:
     """The type parameter of each input or output. The last may stand for several."""
     return [formal[min(index, len(formal) - 1)].type_str for index in range(count)]
 
