@@ -1,4 +1,4 @@
-"""The code in the README and the docs runs and prints what they show, and their links lead somewhere."""
+"""The code in the README and the docs prints what they show, and their links lead somewhere."""
 
 import re
 import shlex

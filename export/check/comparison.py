@@ -13,7 +13,7 @@ from .rounding import distance
 # Of a channel's largest value. About 800 roundings of float32, and 10 and 6 of the half types.
 TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
 # The largest nudge that stands for one rounding, as a share of the tolerance.
-NUDGE = 0.3
+NUDGE = 0.25
 # Below this, runtimes differ in how they flush tiny products to zero.
 NEGLIGIBLE = 1e-25
 

@@ -34,8 +34,8 @@ class Observation:
             # x != x is a test for NaN.
             self.handles_missing |= operands[0] is operands[1]
             for operand in operands:
-                if np.ndim(operand) == 0 and len(self.landmarks) < _MAX_LANDMARKS:
-                    value = np.asarray(operand)
+                if _is_scalar(operand) and len(self.landmarks) < _MAX_LANDMARKS:
+                    value = _array(operand)
                     if value.dtype.kind in "if" and np.isfinite(value):
                         self.landmarks.add(value.item())
 
@@ -57,6 +57,16 @@ class Observation:
             self.luck = f"{kind} has no room for its window"
 
 
+def _is_scalar(operand: tf.Tensor | float) -> bool:
+    """An op may be given a Python number or list as it is."""
+    return bool(operand.shape.rank == 0 if isinstance(operand, tf.Tensor) else np.ndim(operand) == 0)
+
+
+def _array(operand: tf.Tensor | float) -> np.ndarray:
+    """Half precision becomes float32, which NumPy knows."""
+    half = isinstance(operand, tf.Tensor) and operand.dtype in (tf.float16, tf.bfloat16)
+    return np.asarray(tf.cast(operand, "float32") if half else operand)
+
+
 def _floats(operands: ops.Tensors) -> list[np.ndarray]:
-    tensors = [x for x in operands if isinstance(x, tf.Tensor) and x.dtype.is_floating]
-    return [np.asarray(x, "float32" if x.dtype.size < 4 else None) for x in tensors]
+    return [_array(x) for x in operands if isinstance(x, tf.Tensor) and x.dtype.is_floating]

@@ -8,7 +8,7 @@ themselves how much they can move. This is Monte Carlo arithmetic.
 import functools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import keras
@@ -35,12 +35,21 @@ Place = int | str
 
 
 @dataclass
-class _Moves:
-    """What the runs so far have shown of one tensor. The next file starts from there."""
+class _Range:
+    """The least and greatest that each value has been so far. The next file starts from there."""
 
-    plain: np.ndarray | None
-    furthest: np.ndarray = field(default_factory=lambda: np.zeros(()))
+    low: np.ndarray
+    high: np.ndarray
     runs: int = 0
+
+    def add(self, values: np.ndarray | None) -> None:
+        self.runs += 1
+        if values is not None and values.shape == self.low.shape:
+            self.low, self.high = np.fmin(self.low, values), np.fmax(self.high, values)
+
+    @property
+    def width(self) -> np.ndarray:
+        return distance(self.low, self.high, missing=0.0)
 
 
 class Rounding:
@@ -48,23 +57,21 @@ class Rounding:
 
     def __init__(self, model: keras.Model, inputs: Inputs, inside: set[str], nudge: float) -> None:
         self.model, self.inputs, self.inside, self.nudge = model, inputs, inside, nudge
-        self.known: dict[tuple[int, Place], _Moves] = {}
+        self.known: dict[tuple[int, Place], _Range] = {}
 
     def moves(self, arrays: Arrays, place: Place) -> Iterator[np.ndarray]:
-        """The furthest that each value at `place` has moved, after more and more runs."""
+        """How far each value at `place` has ranged, after more and more runs."""
         key = id(arrays), place
         if key not in self.known:
-            self.known[key] = _Moves(self.run(arrays, 0, 0.0).get(place))
+            if (plain := self.run(arrays, 0, 0.0).get(place)) is None:
+                return
+            self.known[key] = _Range(plain, plain)
         known = self.known[key]
-        yield known.furthest
-        while known.plain is not None and known.runs < 2 * _PAIRS:
+        yield known.width
+        while known.runs < 2 * _PAIRS:
             seed, sign = known.runs // 2, (-1) ** known.runs
-            nudged = self.run(arrays, seed, sign * self.nudge).get(place)
-            known.runs += 1
-            if nudged is not None and nudged.shape == known.plain.shape:
-                move = distance(known.plain, nudged, missing=0.0)
-                known.furthest = np.maximum(known.furthest, move)
-                yield known.furthest
+            known.add(self.run(arrays, seed, sign * self.nudge).get(place))
+            yield known.width
 
     def run(self, arrays: Arrays, seed: int, nudge: float) -> dict[Place, np.ndarray]:
         try:

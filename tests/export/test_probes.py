@@ -173,6 +173,13 @@ def test_probes_without_a_proper_answer_do_not_count(function, tmp_path, rng):
     assert export(of(function), tmp_path, data=rng.random((8, 4))).ok
 
 
+def test_limits_in_half_precision_are_seen(tmp_path):
+    keras.config.set_dtype_policy("mixed_bfloat16")
+    export(of(lambda x: L.Activation("linear")(x)), tmp_path, formats=["onnx"])
+    with pytest.raises(CheckFailed, match="limits"):
+        verify(of(lambda x: ops.minimum(L.Activation("linear")(x), 1e7)), tmp_path)
+
+
 def test_a_model_without_any_proper_answer_asks_for_data(tmp_path):
     model = of(lambda x: ops.log(x - 100))
     with pytest.raises(InputError, match="NaN.*\n.*made-up inputs.*--data"):

@@ -158,6 +158,19 @@ def test_an_integer_that_no_rounding_moves_must_be_exact(tmp_path):
         verify(graph((4,), lambda x: ops.cast(ops.tanh(x) * 100, "int32")), tmp_path)
 
 
+def test_a_class_name_may_flip_only_at_a_tie(tmp_path):
+    def named(bias):
+        keras.utils.set_random_seed(0)
+        scores = L.Dense(2, bias_initializer=keras.initializers.Constant([bias, 0]))
+        names = L.StringLookup(vocabulary=["no", "yes"], invert=True, num_oov_indices=0)
+        x = keras.Input((4,))
+        return keras.Model(x, names(ops.argmax(scores(x), 1)))
+
+    export(named(0), tmp_path)
+    with pytest.raises(CheckFailed, match="is '(no|yes)' where the model gives"):
+        verify(named(1), tmp_path)
+
+
 def test_a_tolerance_of_zero_excuses_nothing(tmp_path):
     with pytest.raises(CheckFailed):
         export(chain((40,), L.Dense(40), BatchNorm()), tmp_path, tolerance=0)
