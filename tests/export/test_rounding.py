@@ -54,7 +54,9 @@ def recurrent(rng):
 def attention(rng):
     tokens = keras.Input((6,), dtype="int32")
     x = L.Embedding(50, 8, mask_zero=True)(tokens)
-    x = L.LayerNormalization()(x + L.MultiHeadAttention(2, 4)(x, x))
+    # On raw, barely trained embeddings attention is uniform, and its keys change no output.
+    x = L.LayerNormalization()(x)
+    x = x + L.MultiHeadAttention(2, 4)(x, x)
     scores = L.Dense(4, "softmax")(BatchNorm()(L.GlobalAveragePooling1D()(x)))
     return classifier(keras.Model(tokens, scores), rng.integers(1, 50, (128, 6)), rng)
 
