@@ -95,6 +95,14 @@ def test_large_kernels_and_unrolled_layers_are_single_ops(tmp_path):
     assert ops_in(tmp_path) == ["Transpose", "LSTM", "Squeeze", "GRU", "Squeeze"]
 
 
+def test_a_saved_lstm_is_right_on_few_rows_and_on_many(tmp_path):
+    model = chain((5, 3), L.LSTM(40, return_sequences=True, go_backwards=True), L.LSTM(4))
+    export(model, tmp_path)
+    for rows in (1, 600):
+        assert_files_match(model, tmp_path, sample(model, rows))
+    assert b"BlockLSTMV2" in (tmp_path / "saved_model/saved_model.pb").read_bytes()
+
+
 class Leaky(L.SimpleRNNCell):
     def call(self, x, states, training=False):
         y = 0.5 * (super().call(x, states)[0] + states[0])

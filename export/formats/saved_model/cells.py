@@ -1,12 +1,13 @@
 """Keras's recurrent cells in as few TensorFlow ops a step as possible."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import keras
 import tensorflow as tf
-from keras import activations, layers
+from keras import activations, layers, tree
 
-from ..recurrent import Steps, Tensors, cell_weights
+from ..recurrent import Steps, Tensors, cell_weights, with_steps
 
 # The gates' shares of one step's input, and the state before, give the state after.
 _Step = Callable[[Sequence[tf.Tensor], tf.Tensor], tf.Tensor]
@@ -14,6 +15,9 @@ _Step = Callable[[Sequence[tf.Tensor], tf.Tensor], tf.Tensor]
 _BLOCK = 8
 # Sequences are padded to whole blocks. Under this length that would cost more than it saves.
 _SHORTEST_IN_BLOCKS = 4 * _BLOCK
+# The fused LSTM stores seven values for each step and unit. With more than this many in a step,
+# over all rows, that costs more than Keras's loop does where it has no mask to apply.
+_WIDEST_FUSED = 2048
 
 
 def _finals(histories: Tensors, lengths: tf.Tensor | None) -> Tensors:
@@ -111,7 +115,7 @@ def _simple_rnn(
     return y, _finals([y], lengths)
 
 
-def steps_for(cell: keras.Layer) -> Steps | None:
+def _steps_for(cell: keras.Layer) -> Steps | None:
     """None for a cell that keeps Keras's own loop."""
     kind = type(cell)
     if getattr(cell, "compute_dtype", None) != "float32":
@@ -122,3 +126,26 @@ def steps_for(cell: keras.Layer) -> Steps | None:
     if kind is layers.GRUCell:
         return _gru if cell.recurrent_activation is activations.sigmoid else None
     return _simple_rnn if kind is layers.SimpleRNNCell else None
+
+
+def recurrent(layer: layers.RNN) -> dict[str, Any]:
+    """The attributes that make `layer` run in the faster way, if there is one."""
+    changes = with_steps(layer, _steps_for)
+    if not changes or type(layer.cell) is not layers.LSTMCell or layer.unroll:
+        return changes
+    fused, own = changes["inner_loop"], layer.inner_loop
+
+    def inner_loop(
+        sequences: tf.Tensor, initial_state: Tensors, mask: Any, training: bool = False
+    ) -> Any:
+        if mask is not None:
+            return fused(sequences, initial_state, mask, training)
+
+        def through(loop: Callable[..., Any]) -> Callable[[], Tensors]:
+            return lambda: tree.flatten(loop(sequences, initial_state, mask, training))
+
+        narrow = tf.size(initial_state[0]) <= _WIDEST_FUSED
+        last, outputs, *states = tf.cond(narrow, through(fused), through(own))
+        return last, outputs, states
+
+    return {"inner_loop": inner_loop}

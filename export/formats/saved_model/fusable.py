@@ -12,8 +12,7 @@ from keras_bn.folding import layer_state
 from keras_bn.graph import standing_in, walk
 
 from ..projections import as_matrix_product
-from ..recurrent import with_steps
-from .cells import steps_for
+from .cells import recurrent
 
 _CONVOLUTIONS = (layers.Conv2D, layers.DepthwiseConv2D, layers.SeparableConv2D)
 
@@ -121,7 +120,7 @@ def _changes(layer: keras.Layer) -> dict[str, Any]:
     if layer.compute_dtype != "float32":
         return {}
     if isinstance(layer, layers.RNN):
-        return with_steps(layer, steps_for)
+        return recurrent(layer)
     if kind in _SPELLINGS:
         return _SPELLINGS[kind](layer)
     if kind is layers.BatchNormalization and layer.built:
