@@ -116,7 +116,7 @@ def command(options):
                 *cost(sys.executable, "-c", USUAL, path, scratch / "usual.onnx"),
                 *cost(ours, "export", path, "-o", scratch / "ours", "--format", "onnx"),
             )
-            for _ in range(3)
+            for _ in range(options.rounds)
         ]
         usual_s, usual_mb, our_s, our_mb = map(statistics.median, zip(*rounds, strict=True))
         row(name, usual_s, our_s, usual_mb, our_mb)
@@ -135,6 +135,7 @@ if __name__ == "__main__":
     parser.add_argument("--folder", type=Path, help="where to keep the files between runs")
     parser.add_argument("--runtime", choices=RUNTIMES, default="onnxruntime", help="for `table`")
     parser.add_argument("--seconds", type=float, default=2.0, help="for each figure")
+    parser.add_argument("--rounds", type=int, default=3, help="for `command`")
     options = parser.parse_args()
     options.models = [*(options.only or EVERY_KIND), *options.files]
     with tempfile.TemporaryDirectory() as scratch:

@@ -1,5 +1,7 @@
 """What a SavedModel holds, and what its `serve` takes."""
 
+import gc
+
 import keras
 import numpy as np
 import pytest
@@ -20,6 +22,18 @@ def test_each_weight_is_held_once(room, variables, tmp_path, monkeypatch):
     assert_files_match(model, tmp_path, sample(model))
     assert all(file.bytes < 1.1 * 4 * model.count_params() for file in report.files)
     assert len(tf.saved_model.load(str(tmp_path / "saved_model")).captured) == variables
+
+
+def test_an_endpoint_outlives_the_loaded_module(tmp_path):
+    lookup = [L.IntegerLookup(vocabulary=[1, 3]), L.Embedding(3, 100)]
+    model = chain((2,), *lookup, L.Dense(100), dtype="int64")
+    export(model, tmp_path, formats=["saved_model"])
+    path, x = str(tmp_path / "saved_model"), tf.constant(sample(model))
+    serve = tf.saved_model.load(path).serve
+    signature = tf.saved_model.load(path).signatures["serving_default"]
+    gc.collect()
+    assert_same_outputs([model(x)] * 2, [serve(x), signature(x)])
+    assert tf.saved_model.experimental.read_fingerprint(path).saved_model_checksum
 
 
 def test_a_list_of_one_input_may_be_a_plain_tensor(tmp_path):

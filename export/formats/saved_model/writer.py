@@ -8,6 +8,8 @@ import keras
 import tensorflow as tf
 from keras import tree
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+from tensorflow.core.protobuf.saved_object_graph_pb2 import SavedObjectGraph
+from tensorflow.python.saved_model.fingerprinting_utils import write_fingerprint
 
 from keras_bn import InputError
 from keras_bn.graph import walk
@@ -56,6 +58,19 @@ def _serve(infer: Any, inputs: Inputs, specs: list[tf.TensorSpec]) -> Any:
     return tf.function(serve, [inputs.pack(specs)], autograph=False)
 
 
+def _hold_captured(objects: SavedObjectGraph) -> None:
+    """Make each endpoint an owner of the variables, as the loaded module is.
+
+    Otherwise they are freed with the module, and `tf.saved_model.load(path).serve(x)` fails.
+    """
+
+    def child(parent: int, name: str) -> int:
+        return int(next(c.node_id for c in objects.nodes[parent].children if c.local_name == name))
+
+    for endpoint in (child(0, "serve"), child(child(0, "signatures"), "serving_default")):
+        objects.nodes[endpoint].children.add(node_id=child(0, "captured"), local_name="captured")
+
+
 def _mend(path: Path, model: keras.Model) -> None:
     """What can only be seen or done in the saved graph, with all its functions."""
     file = path / "saved_model.pb"
@@ -67,10 +82,10 @@ def _mend(path: Path, model: keras.Model) -> None:
             f"{model.name!r} calls back into Python at {python.name!r}, and no format stores "
             "Python code. Write that layer with keras.ops or TensorFlow's ops."
         )
-    if keep_divisions(graph_def):
-        file.write_bytes(saved.SerializeToString(deterministic=True))
-        # It is optional, and holds a hash of the graph as it was.
-        (path / "fingerprint.pb").unlink(missing_ok=True)
+    keep_divisions(graph_def)
+    _hold_captured(saved.meta_graphs[0].object_graph_def)
+    file.write_bytes(saved.SerializeToString(deterministic=True))
+    write_fingerprint(str(path))
 
 
 def write_saved_model(
