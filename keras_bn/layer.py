@@ -40,6 +40,9 @@ class BatchNorm(keras.layers.BatchNormalization):
             inconsistent, or `synchronized` is set on a backend other than TensorFlow.
     """
 
+    # Keras has these settings from 3.14 on.
+    renorm, renorm_momentum = False, 0.99
+
     def __init__(self, axis: int = -1, *args: Any, **kwargs: Any) -> None:
         if not isinstance(axis, int | np.integer):
             raise TypeError(f"`axis` must be one integer, the channel axis. Received: {axis!r}")

@@ -56,7 +56,7 @@ def _load_list(members: Any, store: Store, assets: Store, inner_path: str, **sta
 
     def found(stems: Iterable[str]) -> list[tuple[keras.Layer, str]]:
         pairs = zip(layers, _paths(inner_path, stems), strict=True)
-        return [(bn, path) for bn, path in pairs if id(bn) not in loaded and store.has_path(path)]
+        return [(bn, path) for bn, path in pairs if id(bn) not in loaded and store.get(path).keys()]
 
     if store is not None:
         old, new = found(map(_old_stem, layers)), found("batch_normalization" for _ in layers)
