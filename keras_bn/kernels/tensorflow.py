@@ -23,10 +23,11 @@ LARGE = 100_000
 WORTH_COMPILING = 500_000
 _SMALL_BATCH = 512
 _BLOCK = 128
-_SHARDS = 4  # The sum of squares runs one shard per thread.
+_SHARDS = 4  # A sum of products runs one shard per thread.
 # E[x^2] - mean^2 multiplies the sums' rounding error by 1 + mean^2 / variance.
 _MAX_SQUARED_OFFSET = 9.0
 
+Two = tuple[Tensor, Tensor]
 Three = tuple[Tensor, Tensor, Tensor]
 
 
@@ -35,6 +36,13 @@ class Kernel(NamedTuple):
 
     forward: Callable[..., Three]  # x, gamma, beta, count -> y, mean, variance
     backward: Callable[..., Three]  # dy, x, gamma, mean, variance, count -> dx, dgamma, dbeta
+
+
+class Sums(NamedTuple):
+    """What the plain kernel adds up, for each channel."""
+
+    moments: Callable[..., Two]  # x, count -> mean, variance
+    gradients: Callable[..., Two]  # dy, x, mean -> the sums of dy and of dy * (x - mean)
 
 
 def moments(x: Tensor, axis: int, mask: Tensor = None) -> Moments:
@@ -127,16 +135,17 @@ def _second_order(
 def _fastest(x: Tensor, size: Tensor, axis: int, epsilon: float) -> Kernel:
     """The kernel for x. Where the shape is free, it chooses at run time."""
     if x.dtype != tf.float32 or not _on_cpu_kernels():
-        return _plain(axis, epsilon)
+        return _plain(axis, epsilon, _sums(axis))
     channels, view_rank = x.shape[axis], 2 if axis == x.shape.rank - 1 else 3
     # With one or two channels the fused operations leave the vector units idle.
     fused = IsMklEnabled() and view_rank == 2 and channels > 2
-    large = _uncompiled(fused, epsilon)
+    large = _uncompiled(view_rank, fused, epsilon)
     if not isinstance(size, int):
         large = _shared_uncompiled((None, channels, None)[:view_rank], fused, epsilon)
     if not fused and _shape_may_recur(x):
         large = _either(_worth_compiling(x, size), _compiled(view_rank, epsilon), large)
-    return _either(size <= LARGE, _plain(axis, epsilon, _small_total), _on_view(large, axis))
+    small = _plain(axis, epsilon, _sums(axis, _small_total))
+    return _either(size <= LARGE, small, _on_view(large, axis))
 
 
 def _on_cpu_kernels() -> bool:
@@ -216,34 +225,35 @@ def _traced(kernel: Kernel, shape: tuple[int | None, ...], **options: object) ->
 @functools.cache
 def _compiled(rank: int, epsilon: float) -> Kernel:
     """The plain kernel under XLA. All layers share it, and so what it has compiled."""
-    return _traced(_plain(1, epsilon), (None,) * rank, jit_compile=True)
+    return _traced(_plain(1, epsilon, _sums(1)), (None,) * rank, jit_compile=True)
 
 
-def _uncompiled(fused: bool, epsilon: float) -> Kernel:
-    return _fused(epsilon) if fused else _plain(1, epsilon, _total_in_blocks, _total_in_blocks)
+def _uncompiled(rank: int, fused: bool, epsilon: float) -> Kernel:
+    if fused:
+        return _fused(epsilon)
+    if rank == 2:
+        by_columns = Sums(lambda x, count: _column_moments(x, epsilon), _column_gradients)
+        return _plain(1, epsilon, by_columns)
+    return _plain(1, epsilon, _sums(1, _total_in_blocks, _total_in_blocks))
 
 
 @functools.cache
 def _shared_uncompiled(shape: tuple[int | None, ...], fused: bool, epsilon: float) -> Kernel:
     """`_uncompiled` as one call: it is traced once, and costs a step nothing unless it runs."""
-    return _traced(_uncompiled(fused, epsilon), shape, experimental_attributes={"_noinline": True})
+    return _traced(
+        _uncompiled(len(shape), fused, epsilon), shape, experimental_attributes={"_noinline": True}
+    )
 
 
 # The kernels
 
 
-def _plain(
-    axis: int,
-    epsilon: float,
-    total: Total = portable.channel_total,
-    gradient_total: Total = portable.channel_total,
-) -> Kernel:
-    """The definition in the fewest operations. `total` sums for the moments."""
+def _plain(axis: int, epsilon: float, sums: Sums) -> Kernel:
+    """The definition in the fewest operations."""
 
     def forward(x: Tensor, gamma: Tensor, beta: Tensor, count: Tensor) -> Three:
         spread = functools.partial(portable.along, axis=axis, rank=x.shape.rank)
-        mean = total(x, axis) / count
-        variance = total(tf.math.squared_difference(x, spread(mean)), axis) / count
+        mean, variance = sums.moments(x, count)
         scale = gamma * tf.math.rsqrt(variance + epsilon)
         return x * spread(scale) + spread(beta - mean * scale), mean, variance
 
@@ -252,9 +262,9 @@ def _plain(
     ) -> Three:
         spread = functools.partial(portable.along, axis=axis, rank=x.shape.rank)
         inverse = tf.math.rsqrt(variance + epsilon)
-        dbeta = gradient_total(dy, axis)
-        dgamma = gradient_total(dy * (x - spread(mean)), axis) * inverse
-        # Using the centred values a second time would make XLA store them.
+        dbeta, covariation = sums.gradients(dy, x, mean)
+        dgamma = covariation * inverse
+        # Using the centred values here too would make XLA store them.
         slope = dgamma * inverse / count
         dx = dy - x * spread(slope) + spread(mean * slope - dbeta / count)
         return dx * spread(gamma * inverse), dgamma, dbeta
@@ -301,6 +311,23 @@ def _fused(epsilon: float) -> Kernel:
 # and keeps the vector units full however few the channels.
 
 
+def _sums(
+    axis: int, total: Total = portable.channel_total, gradient_total: Total = portable.channel_total
+) -> Sums:
+    """The sums as defined, of centred copies."""
+
+    def moments(x: Tensor, count: Tensor) -> Two:
+        mean = total(x, axis) / count
+        squares = tf.math.squared_difference(x, portable.along(mean, axis, x.shape.rank))
+        return mean, total(squares, axis) / count
+
+    def gradients(dy: Tensor, x: Tensor, mean: Tensor) -> Two:
+        centred = x - portable.along(mean, axis, x.shape.rank)
+        return gradient_total(dy, axis), gradient_total(dy * centred, axis)
+
+    return Sums(moments, gradients)
+
+
 def _small_total(x: Tensor, axis: int) -> Tensor:
     """Sum over every axis but `axis`, in the fewest operations."""
     if axis > 0 and x.shape[0] is not None and x.shape[0] <= _SMALL_BATCH:
@@ -322,31 +349,44 @@ def _total_in_blocks(x: Tensor, axis: int) -> Tensor:
     return tf.cast(_combine(partial, x.shape[axis]), x.dtype)
 
 
-def _column_moments(matrix: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+def _column_moments(matrix: Tensor, epsilon: float) -> Two:
     """Mean and variance of each column in two reads; centred first only where that matters."""
-    channels = matrix.shape[1]
-    rows = _size(matrix) // channels
-    count = tf.cast(rows, tf.float64)
-    # A product with ones runs at memory speed, twice as fast as reduce_sum.
-    block = _largest_divisor(rows, _BLOCK)
-    sums = tf.matmul(tf.ones([1, block]), tf.reshape(matrix, [block, -1]))
-    exact_mean = _combine(sums, channels) / count
+    count = tf.cast(tf.shape(matrix)[0], tf.float64)
+    exact_mean = _column_sums(matrix) / count
     mean, offset = tf.cast(exact_mean, tf.float32), tf.square(exact_mean)
-    shards = _largest_divisor(rows, _SHARDS)
-    height = _largest_divisor(rows // shards, _BLOCK // _SHARDS)
+    estimate = tf.maximum(_column_products(matrix, matrix) / count - offset, 0)
 
-    def mean_square(values: Tensor) -> Tensor:
-        image = tf.reshape(values, [shards, 1, height, -1])
-        # The filter gradient of a 1 x 1 depthwise convolution is sum(input * output gradient).
-        squares = tf.nn.depthwise_conv2d_backprop_filter(
-            image, [1, 1, tf.shape(image)[3], 1], image, strides=[1, 1, 1, 1], padding="VALID"
-        )
-        return _combine(squares, channels) / count
+    def of_centred() -> Tensor:
+        centred = matrix - mean
+        return _column_products(centred, centred) / count
 
-    estimate = tf.maximum(mean_square(matrix) - offset, 0)
     accurate = tf.reduce_all(offset <= _MAX_SQUARED_OFFSET * (estimate + epsilon))
-    variance = tf.cond(accurate, lambda: estimate, lambda: mean_square(matrix - mean))
-    return mean, tf.cast(variance, tf.float32)
+    return mean, tf.cast(tf.cond(accurate, lambda: estimate, of_centred), tf.float32)
+
+
+def _column_gradients(dy: Tensor, matrix: Tensor, mean: Tensor) -> Two:
+    """See `Sums.gradients`; this makes no copy."""
+    total = tf.cast(_column_sums(dy), tf.float32)
+    return total, tf.cast(_column_products(dy, matrix), tf.float32) - mean * total
+
+
+def _column_sums(matrix: Tensor) -> Tensor:
+    """A product with ones runs at memory speed, twice as fast as reduce_sum."""
+    block = _largest_divisor(_size(matrix) // matrix.shape[1], _BLOCK)
+    partial = tf.matmul(tf.ones([1, block]), tf.reshape(matrix, [block, -1]))
+    return _combine(partial, matrix.shape[1])
+
+
+def _column_products(a: Tensor, b: Tensor) -> Tensor:
+    """The sum of a * b for each column: the filter gradient of a 1 x 1 depthwise convolution."""
+    rows = _size(a) // a.shape[1]
+    shards = _largest_divisor(rows, _SHARDS)
+    shape = [shards, 1, _largest_divisor(rows // shards, _BLOCK // _SHARDS), -1]
+    image, gradient = tf.reshape(a, shape), tf.reshape(b, shape)
+    partial = tf.nn.depthwise_conv2d_backprop_filter(
+        image, [1, 1, tf.shape(image)[3], 1], gradient, strides=[1, 1, 1, 1], padding="VALID"
+    )
+    return _combine(partial, a.shape[1])
 
 
 def _largest_divisor(number: Tensor, limit: int) -> Tensor:

@@ -76,6 +76,16 @@ def test_outputs_and_gradients_match_float64(shape, axis, wrap, rng):
         np.testing.assert_allclose(numpy(got), exact, atol=2e-5 * np.abs(exact).max())
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize(("shape", "axis", "wrap"), KERNELS)
+def test_gradients_at_a_large_mean(shape, axis, wrap, rng):
+    x, dy = rng.normal([[1000], [0.1]], 1, (2, np.prod(shape))).astype("float32").reshape(2, *shape)
+    layer = built(shape, axis)
+    wanted = reference(x, numpy(layer.gamma), numpy(layer.beta), axis, dy)
+    for got, exact in zip(with_gradients(layer, x, dy, wrap), wanted, strict=True):
+        np.testing.assert_allclose(numpy(got), exact, atol=bound(x) * np.abs(exact).max())
+
+
 @pytest.mark.parametrize(("shape", "axis"), [((8, 5), -1), ((4, 5, 5), 1), ((8, 32, 32, 16), -1)])
 def test_outputs_and_gradients_match_keras(shape, axis, rng):
     x, dy = rng.normal(1, 2, (2, *shape)).astype("float32")
