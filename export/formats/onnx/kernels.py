@@ -38,6 +38,9 @@ def _kernels(opset: int) -> dict[tuple[str, str], set[str]]:
         ):
             for parameter, types in kernel.type_constraints.items():
                 table[kernel.op_name, parameter].update(types)
+    # These are listed, and fail when they run.
+    for recurrent in ("GRU", "LSTM"):
+        table[recurrent, "T"].discard("tensor(double)")
     return dict(table)
 
 

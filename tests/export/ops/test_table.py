@@ -37,12 +37,15 @@ RUNS = [
 REFUSED_IN = {
     "int64": {"adaptive_max_pool", "depth_to_space", "max_pool", "space_to_depth"},
 }
+# Keras itself returns float32 from these, but only for an image that it had to enlarge.
+ENLARGED = {"CenterCrop"}
 LEFT_OUT = {
     # onnxruntime has these in float32 only, as the report says, or TensorFlow's erf(inf) is NaN.
-    "float64": {"arccos", "arctanh", "cosh", "erf", "log_softmax", "sinh", "tan"},
+    "float64": {"arccos", "arctanh", "cosh", "erf", "log_softmax", "sinh", "tan"} | ENLARGED,
     # Keras cannot trace these, or an empty segment gets the lowest float32.
     "float16": {"image.elastic_transform", "image.gaussian_blur", "image.ssim"}
-    | {"segment_max", "sparsemax"},
+    | {"segment_max", "sparsemax"}
+    | ENLARGED,
     # It casts its result back to integers, where the last bit decides between 0 and 1.
     "int64": {"RMSNormalization"},
 }

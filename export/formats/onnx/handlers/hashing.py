@@ -83,7 +83,8 @@ def _hash_bucket(call: Call, strings: Tensor) -> Tensor:
     if not numbers or not np.can_cast(numbers[0].dtype, "int64"):
         raise Unsupported(NO_STRING_HASH)
     hashes = _fingerprint(_Text.of(numbers[0].cast("int64").reshaped(-1)))
-    return (hashes % int(call.attribute("num_buckets"))).cast("int64").reshaped(op("Shape", strings))
+    buckets = hashes % int(call.attribute("num_buckets"))
+    return buckets.cast("int64").reshaped(op("Shape", strings))
 
 
 def _cross(call: Call, *columns: Tensor) -> list[Tensor]:
