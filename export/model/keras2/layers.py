@@ -198,8 +198,7 @@ def _steeper(name: str, key: str, values: list[np.ndarray]) -> list[np.ndarray]:
 
 def _batch_norm(old: OldLayer) -> Twin:
     """Keras 3 normalises one axis, so several become one for the length of the layer."""
-    axes, shape = sorted(old.axis), old.input_spec.axes
-    rank = old.input_spec.ndim
+    axes, rank = sorted(old.axis), old.input_spec.ndim
     new = layers.BatchNormalization(
         axis=-1 if len(axes) > 1 or axes == [rank - 1] else axes[0],
         **{key: getattr(old, key) for key in ("epsilon", "center", "scale")},
@@ -211,13 +210,15 @@ def _batch_norm(old: OldLayer) -> Twin:
     if len(axes) == 1:
         return Twin(new, values)
     order = [axis for axis in range(1, rank) if axis not in axes] + axes
-    sizes = [old.get_input_shape_at(0)[axis] or -1 for axis in order]
+    given = old.get_input_shape_at(0)
+    sizes = [given[axis] or -1 for axis in order]
     if 0 in axes or sizes.count(-1) > 1:
         raise Untranslatable
     dtype = old.dtype_policy.name
-    merged = (*sizes[: -len(axes)], math.prod(shape[axis] for axis in axes))
+    merged = (*sizes[: -len(axes)], math.prod(given[axis] for axis in axes))
     steps = [layers.Reshape(merged, dtype=dtype), new, layers.Reshape(sizes, dtype=dtype)]
     if order != sorted(order):
         back = [order.index(axis) + 1 for axis in range(1, rank)]
         steps = [layers.Permute(order, dtype=dtype), *steps, layers.Permute(back, dtype=dtype)]
-    return Twin(keras.Sequential(steps, name=new.name), values)
+    x = keras.Input(given[1:], dtype=old.compute_dtype)
+    return Twin(keras.Sequential([x, *steps], name=new.name), values)
