@@ -62,8 +62,8 @@ def assert_translates(old, source=None, x=None, tolerance=1e-5, **options):
     new = open_model(source or old, **options).model
     x = sample(old) if x is None else x
     wanted = old(tf.identity(x), training=False)
-    assert_same_outputs(wanted, new(tf.identity(x)), tolerance)
-    assert_same_outputs(wanted, fold(new).model(tf.identity(x)), tolerance)
+    assert_same_outputs(wanted, new(tf.identity(x), training=False), tolerance)
+    assert_same_outputs(wanted, fold(new).model(tf.identity(x), training=False), tolerance)
     return new
 
 
@@ -187,6 +187,7 @@ GROUPS = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("group", GROUPS)
 def test_stock_layers_are_translated(group, tmp_path):
     shape, makers, dtype = GROUPS[group]
@@ -195,6 +196,7 @@ def test_stock_layers_are_translated(group, tmp_path):
     assert guests(assert_translates(old, tmp_path / "m.h5")) == []
 
 
+@pytest.mark.thorough
 def test_the_groups_cover_the_tables():
     models = [graph(shape, side_by_side(make()), dtype) for shape, make, dtype in GROUPS.values()]
     parts = [part for model in models for part in model.submodules]
@@ -203,6 +205,7 @@ def test_the_groups_cover_the_tables():
     assert OPERATIONS.keys() <= {getattr(part, "symbol", None) for part in parts}
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("makers", [sequence_layers, recurrent_layers, joining_layers, operations])
 def test_padding_masks(makers):
     """The pool shows which mask each layer hands on, through the attribute `_keras_mask`."""
@@ -366,6 +369,7 @@ def counted(x):
 
 @pytest.mark.parametrize("container", ["m.h5", "m.keras", "folder", "json and m.h5"])
 def test_lambdas_need_a_flag(container, tmp_path, monkeypatch):
+    """A JSON file's lambda loads only inside tf-keras's private `SafeModeScope`."""
     inner = tf_keras.Sequential([L.Lambda(lambda x: counted(x))])
     old = graph((4,), stack(L.Dense(2), inner))
     path = save_as(container, old, tmp_path)

@@ -70,7 +70,9 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[] if n == "masked" else pytest.mark.thorough) for n in MODELS]
+)
 def test_free_axes_stay_free(name, tmp_path):
     """Layers that return sequences need TensorFlow's private `dynamic_update_slice`."""
     assert not any("fixed" in note for note in assert_exports(MODELS[name](), tmp_path).notes)
@@ -85,6 +87,7 @@ def test_ends_have_the_models_names_and_order(tmp_path):
     assert set(signature["outputs"]) == {"y9", "y8", "y7", "y6"}
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
 def test_half_precision_becomes_float32(policy, tmp_path):
     keras.config.set_dtype_policy(policy)
@@ -147,7 +150,7 @@ def export_int8(model, folder, x, **options):
     return export(model, folder, formats=["litert"], data=x, int8=True, **options)
 
 
-@pytest.mark.parametrize("recurrent", [False, True])
+@pytest.mark.parametrize("recurrent", [False, pytest.param(True, marks=pytest.mark.thorough)])
 def test_int8(recurrent, tmp_path, rng):
     x = rng.uniform(-1, 1, (300, 6, 3)).astype("float32")
     summary = L.LSTM(8) if recurrent else L.GlobalAveragePooling1D()
