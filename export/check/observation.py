@@ -59,7 +59,9 @@ class Observation:
 
 def _is_scalar(operand: tf.Tensor | float) -> bool:
     """An op may be given a Python number or list as it is."""
-    return bool(operand.shape.rank == 0 if isinstance(operand, tf.Tensor) else np.ndim(operand) == 0)
+    return bool(
+        operand.shape.rank == 0 if isinstance(operand, tf.Tensor) else np.ndim(operand) == 0
+    )
 
 
 def _array(operand: tf.Tensor | float) -> np.ndarray:
