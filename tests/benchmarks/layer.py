@@ -197,6 +197,10 @@ def training(network, bn, batch_sizes):
     model.compile("sgd", "sparse_categorical_crossentropy")
     x = tf.constant(normal((max(batch_sizes), *model.input_shape[1:])))
     data = tf.data.Dataset.from_tensor_slices(batch_sizes).map(lambda n: (x[:n], tf.range(n) % 10))
+    # With tf.data's autotuning, whole runs took 0.64, 1.28, 5.12 or 10.24 s: its timer's periods.
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    data = data.with_options(options)
     return lambda: model.fit(data, verbose=0, shuffle=False)
 
 
