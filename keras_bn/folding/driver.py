@@ -122,8 +122,8 @@ def _fold_graph(graph: Graph) -> tuple[Outcome, ...]:
         lift(node)
     folder = _Folder(graph)
     before = None
-    while before != (len(folder.moves), len(graph.calls)):
-        before = len(folder.moves), len(graph.calls)
+    while before != folder.progress():
+        before = folder.progress()
         folder.sweep("backward", search.backward)
         folder.sweep("forward", lambda bn: search.forward([bn]))
         folder.sweep_shared()
@@ -155,6 +155,10 @@ class _Folder:
         elif bn.inputs[0].masked and not bn.operation.supports_masking:
             self.blocks[bn]["both"] = _block("both", Reason.MASK, bn.path)
         return bool(self.blocks[bn])
+
+    def progress(self) -> tuple[int, int]:
+        """Changes with each fold, and with each merge, even one that only drops a sum's term."""
+        return len(self.moves), sum(len(node.inputs) for node in self.graph)
 
     def open(self) -> list[Node]:
         return [bn for bn in self.blocks if bn not in self.moves and bn not in self.fixed]

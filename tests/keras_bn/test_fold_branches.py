@@ -86,3 +86,15 @@ def test_a_custom_block_and_the_bn_after_it_become_one_layer():
     assert [outcome.into for outcome in result.report.batch_norms] == [("block/conv3",)] * 4
     assert [type(step) for step in result.model.operations] == [L.InputLayer, L.Conv2D, L.ReLU]
     assert_same_outputs(model(sample(model)), result.model(sample(model)))
+
+
+def test_a_bn_folds_once_the_plain_term_before_it_has_merged():
+    def connect(x):
+        return bare(
+            L.Add()([L.Conv2D(4, size, padding="same")(x) for size in ((1, 3), (3, 1))] + [x])
+        )
+
+    model = graph(IMAGE, connect)
+    result = fold(model)
+    assert not result.report.kept
+    assert_same_outputs(model(sample(model)), result.model(sample(model)))
