@@ -50,7 +50,7 @@ def read(stored: Stored, *, safe_mode: bool) -> tf_keras.Model:
 def _custom_objects(config: Config) -> dict[str, Any]:
     """What the user has registered with either Keras. A scope can only be asked name by name."""
     names = {value for item in dicts(config) for value in item.values() if isinstance(value, str)}
-    registered = {}
+    registered: dict[str, Any] = {}
     for library in (keras.saving, tf_keras.saving):
         found = {name: library.get_registered_object(name) for name in names}
         registered |= library.get_custom_objects() | {k: v for k, v in found.items() if v}
