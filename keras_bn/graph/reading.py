@@ -56,6 +56,9 @@ def read_subclass(model: keras.Model, inputs: Any) -> Graph:
     values = tree.map_structure(lambda x: Value(tuple(x.shape), x.dtype), inputs)
     with building(0):
         outputs = reader.block(model, "", (values,), {})
+    if isinstance(outputs, list | tuple) and len(outputs) == 1:
+        # A Functional model would unwrap it, and `model(x)[0]` would become the first row.
+        raise Unreadable(Obstacle.OPAQUE)
     declared = len(getattr(model, "outputs", None) or ()) == len(tree.flatten(outputs))
     ends = Ends(inputs, outputs, output_names(model) if declared else [])
     return reader.graph(model, ends, tree.flatten(values), outputs)

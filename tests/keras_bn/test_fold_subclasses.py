@@ -215,6 +215,11 @@ def test_a_block_at_the_end_keeps_the_nesting_of_its_output():
     assert list(fold(model).model(images())) == ["y"]
 
 
+def test_a_list_of_one_output_stays_a_list():
+    model = net(lambda self, x: [pair(self, x)])
+    assert isinstance(fold(model).model(images()), list)
+
+
 def test_an_option_of_call_keeps_the_bn():
     class Features(Residual):
         def call(self, inputs, features=False):
