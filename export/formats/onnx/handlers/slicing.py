@@ -24,7 +24,7 @@ def _strided_slice(call: Call, x: Tensor, begin: Tensor, end: Tensor, strides: T
         open_start, open_end = entry in marked("begin"), entry in marked("end")
         if entry in single:
             # A step that reaches past the end takes the first position only.
-            cuts.append((begin.at(entry), END, axis(entry, new), 2**31 - 1))
+            cuts.append((begin.at(entry), END, axis(entry, new), 2**30))
         elif entry not in new + ellipsis and not (open_start and open_end and step == 1):
             first, last = (0, END) if step > 0 else (-1, -END)
             start, stop = (
