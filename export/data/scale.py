@@ -1,6 +1,5 @@
 """Refuse data that a model's BNs have plainly never seen the like of."""
 
-
 from keras_bn import InputError, statistics
 from keras_bn.data import Data
 

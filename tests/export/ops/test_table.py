@@ -45,6 +45,8 @@ LEFT_OUT = {
     # Keras cannot trace these, or an empty segment gets the lowest float32.
     "float16": {"image.elastic_transform", "image.gaussian_blur", "image.ssim"}
     | {"segment_max", "sparsemax"}
+    # The tail is 0 in float16, and the file, which computes in float32, still has it.
+    | {"log: of a far tail"}
     | ENLARGED,
     # It casts its result back to integers, where the last bit decides between 0 and 1.
     "int64": {"RMSNormalization"},
@@ -69,7 +71,8 @@ def assert_files_agree(found, kinds, folder):
 
 @pytest.mark.parametrize(("name", "dtype"), RUNS)
 def test_table(name, dtype, tmp_path):
-    table = [case for case in TABLES[name][0] if case.subject not in LEFT_OUT.get(dtype, ())]
+    left_out = LEFT_OUT.get(dtype, set())
+    table = [case for case in TABLES[name][0] if not {case.subject, case.name} & left_out]
     found = trials(table, dtype)
     if dtype in ("float32", "int32"):
         # `trials` passes over what Keras cannot run in a dtype, where a broken case could hide.
