@@ -243,7 +243,18 @@ MIXING = [
     *unary("glu layer_normalization rms_normalization", mixes=True, integer_feeds=()),
     *unary("trace", mixes=True),
     *unary("sparsemax", mixes=True, feeds=FINITE),
-    *binary("cdist inner kron outer vdot", mixes=True),
+    *binary("cdist kron outer", mixes=True),
+    # Keras sums these products of integers as floats. Large ones then cancel in an order that is
+    # each kernel's own, or overflow when they are cast back.
+    *binary("inner vdot", mixes=True, integer_feeds=ORDINARY),
+    *cases(
+        {
+            "dot": lambda x, y: ops.dot(x, y[0]),
+            "tensordot": lambda x, y: ops.tensordot(x, y, ((1,), (1,))),
+        },
+        mixes=True,
+        integer_feeds=ORDINARY,
+    ),
     *cases(
         {
             "batch_normalization": lambda x: ops.batch_normalization(
@@ -254,7 +265,6 @@ MIXING = [
             "correlate": lambda x, y: [ops.correlate(x[0], y[0, :3], m) for m in ("same", "full")],
             "cov": lambda sound: ops.cov(ops.reshape(sound[0], (4, 16))),
             "cross": lambda x, y: ops.cross(x[:, :3], y[:, :3]),
-            "dot": lambda x, y: ops.dot(x, y[0]),
             "einsum": lambda matrix: [
                 ops.einsum(equation, matrix, matrix)
                 for equation in ("bij,bjk->bik", "baA,bAa->bA", "...i,...i->...")
@@ -277,7 +287,6 @@ MIXING = [
             "segment_min": lambda x, index: ops.segment_min(x, ops.sort(index[:, 0]), sorted=True),
             "segment_prod": lambda x, index: ops.segment_prod(x, index[:, 0]),
             "segment_sum": lambda x, index: ops.segment_sum(x, index[:, 0] - 1, 5),
-            "tensordot": lambda x, y: ops.tensordot(x, y, ((1,), (1,))),
             "vander": lambda x: ops.vander(x[0], 3),
         },
         mixes=True,
