@@ -250,6 +250,14 @@ MIXING = [
     *cases(
         {
             "dot": lambda x, y: ops.dot(x, y[0]),
+            "einsum": lambda matrix: [
+                ops.einsum(equation, matrix, matrix)
+                for equation in ("bij,bjk->bik", "baA,bAa->bA", "...i,...i->...")
+            ],
+            "matmul": lambda x, matrix: [
+                ops.matmul(x, weights(x, 6, 2)),
+                ops.matmul(matrix, matrix),
+            ],
             "tensordot": lambda x, y: ops.tensordot(x, y, ((1,), (1,))),
         },
         mixes=True,
@@ -265,14 +273,6 @@ MIXING = [
             "correlate": lambda x, y: [ops.correlate(x[0], y[0, :3], m) for m in ("same", "full")],
             "cov": lambda sound: ops.cov(ops.reshape(sound[0], (4, 16))),
             "cross": lambda x, y: ops.cross(x[:, :3], y[:, :3]),
-            "einsum": lambda matrix: [
-                ops.einsum(equation, matrix, matrix)
-                for equation in ("bij,bjk->bik", "baA,bAa->bA", "...i,...i->...")
-            ],
-            "matmul": lambda x, matrix: [
-                ops.matmul(x, weights(x, 6, 2)),
-                ops.matmul(matrix, matrix),
-            ],
             "matrix_power": lambda matrix: ops.matrix_power(matrix, 3),
             "moments": lambda x: ops.moments(x, [1]),
             "nanmedian": lambda x: ops.nanmedian(x, axis=1),
