@@ -19,7 +19,7 @@ from .backends import on_any_backend
 from .check import Judge
 from .data import Data, inputs_for, open_data
 from .errors import CheckFailed
-from .formats import DEFAULT_FORMATS, FORMATS, Format
+from .formats import BY_FILE_NAME, DEFAULT_FORMATS, FORMATS, Format
 from .model import InputShape, Source, on_the_cpu, open_model
 from .progress import Progress, silent
 from .report import CheckedFile, Report
@@ -166,13 +166,15 @@ def verify(
     inputs = inputs_for(original.model, source, input_shape)
     judge = Judge(original, inputs, _sample(source), tolerance)
     files, quantised, notes = [], [], _notes(judge, source)
+    gate = None
     for path, kind in targets.items():
         progress(f"Checking {path.name}")
         if not stored or path.name != kind.int8_name:
             result = judge.check(path, kind, float32=kind.float32_at_best, trusted=False)
         elif source:
-            limit = stored.int8_tolerance
-            gate = quantization.Gate.of(original, judge.reference, source, limit, progress)
+            gate = gate or quantization.Gate.of(
+                original, judge.reference, source, stored.int8_tolerance, progress
+            )
             quantised.append(quantization.verify(gate, kind, judge.subject, path))
             result = quantised[-1].error, quantised[-1].tolerance
         else:
@@ -225,5 +227,4 @@ def _targets(path: Path) -> tuple[dict[Path, Format], publishing.Stored | None]:
         if changed := publishing.changed_files(path, file):
             state = "has changed since the export" if (path / changed[0]).exists() else "is missing"
             raise CheckFailed(f"{changed[0]} {state}. Export again, or restore that file.")
-    kinds = {name: kind for kind in FORMATS.values() for name in kind.file_names}
-    return {path / name: kinds[name] for name in stored.files}, stored
+    return {path / name: BY_FILE_NAME[name] for name in stored.files}, stored

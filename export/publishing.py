@@ -18,12 +18,11 @@ from filelock import FileLock, Timeout
 
 from keras_bn import InputError
 
-from .formats import FORMATS
+from .formats import BY_FILE_NAME
 from .report import CheckedFile, files_in, sha256
 
 REPORT = "report.json"
 STAGING = ".keras-bn-staging"
-_KINDS = {name: kind for kind in FORMATS.values() for name in kind.file_names}
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,7 @@ def read_report(folder: Path) -> Stored | None:
 
 def _stays_inside(file: CheckedFile) -> bool:
     paths = [PurePosixPath(name).parts for name in file.sha256]
-    return file.name in _KINDS and all(p[:1] == (file.name,) and ".." not in p for p in paths)
+    return file.name in BY_FILE_NAME and all(p[:1] == (file.name,) and ".." not in p for p in paths)
 
 
 def changed_files(folder: Path, file: CheckedFile) -> list[str]:
@@ -121,7 +120,8 @@ class Stage:
     def occupied(self, name: str) -> bool:
         """Other files in a format's folder are in nobody's way, unless they are a model."""
         path = self.folder / name
-        if name in _KINDS and _KINDS[name].marker and path.is_dir() and not path.is_symlink():
+        kind = BY_FILE_NAME.get(name)
+        if kind and kind.marker and path.is_dir() and not path.is_symlink():
             return any(path.glob("*.pb*")) or any(part.is_symlink() for part in path.iterdir())
         return os.path.lexists(path)
 

@@ -72,4 +72,5 @@ FORMATS = {
     ),
     "keras": Format("folded.keras", ".keras_file", (".keras", ".h5"), for_serving=False),
 }
+BY_FILE_NAME = {name: kind for kind in FORMATS.values() for name in kind.file_names}
 DEFAULT_FORMATS = ("onnx", "saved_model")
