@@ -54,7 +54,7 @@ class BatchNorm(keras.layers.BatchNormalization):
             )
         if not self.epsilon >= 0:
             raise ValueError(f"`epsilon` must not be negative. Received: {self.epsilon}")
-        self.updates: keras.Variable = None
+        self.span: keras.Variable = None
         self.last_averages: keras.Variable = None
 
     def build(self, input_shape: Shape) -> None:
@@ -65,8 +65,8 @@ class BatchNorm(keras.layers.BatchNormalization):
                 f"Received: axis={self.axis} for an input of shape {tuple(input_shape)}"
             )
         super().build(input_shape)
-        # The warm-up's state: how many updates there were, and what the last one wrote.
-        for name, shape in (("updates", ()), ("last_averages", (2, input_shape[self.axis]))):
+        # The warm-up's state: how far it has come, and what the last update wrote.
+        for name, shape in (("span", ()), ("last_averages", (2, input_shape[self.axis]))):
             variable = self.add_weight(name=name, shape=shape, initializer="zeros", trainable=False)
             setattr(self, name, variable)
             # Out of `weights`, and so out of files. A seed generator's state is kept likewise.
@@ -82,20 +82,20 @@ class BatchNorm(keras.layers.BatchNormalization):
     @property
     def variables(self) -> list[keras.Variable]:
         """The weights and the warm-up's state: all that a stateless call has to carry."""
-        warm_up = [] if self.last_averages is None else [self.updates, self.last_averages]
+        warm_up = [] if self.last_averages is None else [self.span, self.last_averages]
         return [*super().variables, *warm_up]
 
     def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
         """A `tf.train.Checkpoint` holds what it holds of Keras's layer; a SavedModel needs all."""
         children: dict[str, Any] = super()._trackable_children(save_type, **kwargs)
         if save_type == "checkpoint":
-            children.pop("updates", None)
+            children.pop("span", None)
             children.pop("last_averages", None)
         return children
 
     def _lookup_dependency(self, name: str, cached_dependencies: object = None) -> object:
-        """Look among all children on restoring, since an old checkpoint holds `updates`."""
-        return super()._lookup_dependency(name)
+        """A checkpoint of version 0.1 holds `updates`. `span` takes it, and is then ignored."""
+        return super()._lookup_dependency("span" if name == "updates" else name)
 
     def load_own_variables(self, store: old_files.Store) -> None:
         super().load_own_variables(old_files.without_count(store, len(self.weights)))

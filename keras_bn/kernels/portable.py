@@ -51,15 +51,20 @@ def at_least_one(count: Tensor) -> Tensor:
     return max(count, 1.0) if isinstance(count, float) else ops.maximum(count, 1.0)
 
 
+def positions(mask: Tensor, x: Tensor, axis: int) -> Tensor:
+    """`mask` as booleans in x's shape, but with one channel."""
+    shape = [1 if i == axis else size for i, size in enumerate(ops.shape(x))]
+    return ops.broadcast_to(ops.expand_dims(ops.cast(mask, "bool"), axis), shape)
+
+
 def _centre(
     x: Tensor, axis: int, mask: Tensor, total: Total, across: ReplicaSum | None
 ) -> tuple[Tensor, Moments]:
     if mask is None:
         count = count_values(x, axis)
     else:
-        mask = ops.expand_dims(ops.cast(mask, "bool"), axis)
-        positions = [1 if i == axis else size for i, size in enumerate(ops.shape(x))]
-        count = ops.cast(ops.sum(ops.broadcast_to(mask, positions)), x.dtype)
+        mask = positions(mask, x, axis)
+        count = ops.cast(ops.sum(mask), x.dtype)
     if across:
         count = across(ops.convert_to_tensor(count, x.dtype))
     divisor = at_least_one(count)

@@ -9,19 +9,23 @@ at most in float32, and the partial sums in float64.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import tensorflow as tf
+from keras import ops
 from tensorflow.python.util._pywrap_util_port import IsMklEnabled
 
 from . import portable
-from .portable import Moments, ReplicaSum, Tensor, Total
+from .portable import Moments, ReplicaSum, Tensor, Total, channel_total
 
-# Elements from which the fused operations repay their set-up, and XLA soon repays compiling.
-LARGE = 100_000
-WORTH_COMPILING = 500_000
-_SMALL_BATCH = 512
+# Elements from which a kernel repays its set-up, the call of a shared function, and compiling.
+LARGE = 150_000
+WORTH_A_CALL = 300_000
+WORTH_COMPILING = 1_000_000
+_VECTOR = 16  # Channels in one of oneDNN's widest vectors.
+_SHORT_AXES = range(8, 513)  # Long enough to shrink a sum, and short enough for float32.
 _BLOCK = 128
 _SHARDS = 4  # A sum of products runs one shard per thread.
 # E[x^2] - mean^2 multiplies the sums' rounding error by 1 + mean^2 / variance.
@@ -32,16 +36,16 @@ Three = tuple[Tensor, Tensor, Tensor]
 
 
 class Kernel(NamedTuple):
-    """The two passes. `count` is the number of values per channel, but at least 1."""
+    """The two passes."""
 
-    forward: Callable[..., Three]  # x, gamma, beta, count -> y, mean, variance
-    backward: Callable[..., Three]  # dy, x, gamma, mean, variance, count -> dx, dgamma, dbeta
+    forward: Callable[..., Three]  # x, gamma, beta -> y, mean, variance
+    backward: Callable[..., Three]  # dy, x, gamma, mean, variance -> dx, dgamma, dbeta
 
 
 class Sums(NamedTuple):
     """What the plain kernel adds up, for each channel."""
 
-    moments: Callable[..., Two]  # x, count -> mean, variance
+    moments: Callable[..., Two]  # x -> mean, variance
     gradients: Callable[..., Two]  # dy, x, mean -> the sums of dy and of dy * (x - mean)
 
 
@@ -62,33 +66,29 @@ def normalize(
 ) -> tuple[Tensor, Moments]:
     """See `portable.normalize`."""
     x.set_shape([gamma.shape[0] if i == axis else None for i in range(x.shape.rank)])
-    if mask is not None or across is not None:
+    if across is not None:
+        total = _total_in_stages if _on_cpu_kernels() else channel_total
         return portable.normalize(
-            x,
-            gamma,
-            beta,
-            axis=axis,
-            epsilon=epsilon,
-            mask=mask,
-            across=across,
-            total=_total_in_blocks,
+            x, gamma, beta, axis=axis, epsilon=epsilon, mask=mask, across=across, total=total
         )
-    x, size = tf.cast(x, gamma.dtype), _size(x)
-    count = (size if isinstance(size, int) else tf.cast(size, x.dtype)) / x.shape[axis]
-    divisor = portable.at_least_one(count)
-    kernel = _fastest(x, size, axis, epsilon)
+    x = tf.cast(x, gamma.dtype)
+    kept = None
+    if mask is not None:
+        kept = tf.stop_gradient(tf.cast(portable.positions(mask, x, axis), x.dtype))
+    kernel = _fastest(x, kept, axis, epsilon)
 
     # Tapes are kept from watching the kernels, which would then store intermediate tensors.
     @tf.custom_gradient
     def forward(x: Tensor, gamma: Tensor, beta: Tensor) -> tuple[Three, Callable[..., Three]]:
-        y, mean, variance = kernel.forward(*map(tf.stop_gradient, (x, gamma, beta)), divisor)
+        y, mean, variance = kernel.forward(*map(tf.stop_gradient, (x, gamma, beta)))
         for tensor, like in ((y, x), (mean, gamma), (variance, gamma)):
             tensor.set_shape(like.shape)
 
         @tf.custom_gradient
         def backward(*inputs: Tensor) -> tuple[Three, Callable[..., Three]]:
-            gradients = kernel.backward(*map(tf.stop_gradient, inputs), mean, variance, divisor)
-            return gradients, functools.partial(_second_order, inputs, axis, epsilon)
+            gradients = kernel.backward(*map(tf.stop_gradient, inputs), mean, variance)
+            found = None if kept is None else tf.identity(kept)
+            return gradients, functools.partial(_second_order, inputs, found, axis, epsilon)
 
         def gradient(dy: Tensor, *_: Tensor) -> Tensor:
             # The identity brings each tensor into the backward graph, where the next can find it.
@@ -97,11 +97,11 @@ def normalize(
         return (y, mean, variance), gradient
 
     y, mean, variance = forward(x, tf.convert_to_tensor(gamma), tf.convert_to_tensor(beta))
-    return y, Moments(mean, variance, count)
+    return y, Moments(mean, variance, _count(x, axis, kept))
 
 
 def _second_order(
-    inputs: tuple[Tensor, ...], axis: int, epsilon: float, *upstream: Tensor
+    inputs: tuple[Tensor, ...], kept: Tensor, axis: int, epsilon: float, *upstream: Tensor
 ) -> Three:
     """The gradients of dy, x and gamma, given those of dx, dgamma and dbeta.
 
@@ -110,7 +110,7 @@ def _second_order(
     dy, x, gamma = inputs
     spread = functools.partial(portable.along, axis=axis, rank=x.shape.rank)
     ddx, ddgamma, ddbeta = upstream[0], spread(upstream[1]), spread(upstream[2])
-    batch = moments(x, axis)
+    batch = moments(x, axis, None if kept is None else tf.squeeze(kept, axis))
     inverse = spread(tf.math.rsqrt(batch.variance + epsilon))
     xhat, scale = (x - spread(batch.mean)) * inverse, spread(gamma) * inverse
 
@@ -118,12 +118,15 @@ def _second_order(
         return spread(_total_in_blocks(values, axis)) / portable.at_least_one(batch.count)
 
     def project(values: Tensor) -> Tensor:
-        return values - mean(values) - xhat * mean(values * xhat)
+        return values - _only(kept, mean(values) + xhat * mean(values * xhat))
 
-    of_dy, of_ddx = project(dy), project(ddx)
-    curvature = xhat * mean(ddx * of_dy) + of_ddx * mean(dy * xhat) + of_dy * mean(ddx * xhat)
+    of_dy, kept_ddx = project(dy), _only(kept, ddx)
+    slope = mean(kept_ddx * xhat)
+    curvature = (
+        _only(kept, xhat) * mean(ddx * of_dy) + project(kept_ddx) * mean(dy * xhat) + of_dy * slope
+    )
     return (
-        scale * of_ddx + ddgamma * xhat + ddbeta,
+        scale * (ddx - mean(kept_ddx) - xhat * slope) + ddgamma * xhat + ddbeta,
         inverse * (ddgamma * of_dy - scale * curvature),
         _total_in_blocks(inverse * ddx * of_dy, axis),
     )
@@ -132,20 +135,26 @@ def _second_order(
 # Choosing a kernel
 
 
-def _fastest(x: Tensor, size: Tensor, axis: int, epsilon: float) -> Kernel:
+def _fastest(x: Tensor, kept: Tensor, axis: int, epsilon: float) -> Kernel:
     """The kernel for x. Where the shape is free, it chooses at run time."""
     if x.dtype != tf.float32 or not _on_cpu_kernels():
-        return _plain(axis, epsilon, _sums(axis))
-    channels, view_rank = x.shape[axis], 2 if axis == x.shape.rank - 1 else 3
-    # With one or two channels the fused operations leave the vector units idle.
-    fused = IsMklEnabled() and view_rank == 2 and channels > 2
-    large = _uncompiled(view_rank, fused, epsilon)
-    if not isinstance(size, int):
-        large = _shared_uncompiled((None, channels, None)[:view_rank], fused, epsilon)
-    if not fused and _shape_may_recur(x):
-        large = _either(_worth_compiling(x, size), _compiled(view_rank, epsilon), large)
-    small = _plain(axis, epsilon, _sums(axis, _small_total))
-    return _either(size <= LARGE, small, _on_view(large, axis))
+        return _plain(axis, epsilon, _centred(axis, channel_total, kept), kept)
+    small = _plain(axis, epsilon, _centred(axis, _total_in_stages, kept), kept)
+    rank, channels, size = x.shape.rank, x.shape[axis], _size(x)
+    # The other kernels take no mask, and gain nothing where one channel needs no broadcasting.
+    if kept is not None or channels == 1:
+        return small
+    # With two channels the fused operations leave the vector units idle.
+    fused = IsMklEnabled() and axis == rank - 1 and channels > 2
+    # XLA takes 0.1 s for each new shape, so it gets none that may change.
+    if tf.executing_eagerly() or not x.shape.is_fully_defined():
+        return _either(size <= WORTH_A_CALL, small, _shared(rank, axis, epsilon, fused))
+    if size <= LARGE:
+        return small
+    # Where the channels fill whole vectors, the fused operations match XLA.
+    if size < WORTH_COMPILING or (fused and channels % _VECTOR == 0):
+        return _uncompiled(rank, axis, epsilon, fused)
+    return _on_view(_compiled(2 if axis == rank - 1 else 3, epsilon), axis)
 
 
 def _on_cpu_kernels() -> bool:
@@ -155,27 +164,58 @@ def _on_cpu_kernels() -> bool:
     )
 
 
-def _shape_may_recur(x: Tensor) -> bool:
-    """XLA takes 0.1 s for each new shape, so it gets only those where at most the batch is free."""
-    return not tf.executing_eagerly() and x.shape[1:].is_fully_defined()
+def _uncompiled(rank: int, axis: int, epsilon: float, fused: bool) -> Kernel:
+    if axis != rank - 1:
+        return _plain(axis, epsilon, _uncentred(axis, epsilon, _total_in_blocks))
+    sums = _uncentred(1, epsilon, lambda matrix, _: _column_sums(matrix), _column_products)
+    return _on_view(_fused(epsilon, sums) if fused else _plain(1, epsilon, sums), axis)
 
 
-def _worth_compiling(x: Tensor, size: Tensor) -> Tensor:
-    """Of free batch sizes only the powers of two are compiled: the usual ones, and few."""
-    if isinstance(size, int):
-        return size >= WORTH_COMPILING
-    batch = tf.shape(x)[0]
-    return (size >= WORTH_COMPILING) & (tf.bitwise.bitwise_and(batch, batch - 1) == 0)
+@functools.cache
+def _shared(rank: int, axis: int, epsilon: float, fused: bool) -> Kernel:
+    """`_uncompiled` as one call for all layers and shapes, so it is traced and optimised once."""
+    kernel = _uncompiled(rank, axis, epsilon, fused)
+    return _traced(kernel, rank, experimental_attributes={"_noinline": True})
+
+
+@functools.cache
+def _compiled(rank: int, epsilon: float) -> Kernel:
+    """The plain kernel under XLA. All layers share it, and so what it has compiled."""
+    # XLA centres on the fly. That is nearly free in the moments, but not in the gradients.
+    sums = Sums(_centred(1, channel_total).moments, _uncentred(1, epsilon, channel_total).gradients)
+    return _traced(_plain(1, epsilon, sums), rank, jit_compile=True)
+
+
+def _traced(kernel: Kernel, rank: int, **options: object) -> Kernel:
+    """`kernel` as two TensorFlow functions, for any input of that rank."""
+    whole, vector = tf.TensorSpec([None] * rank), tf.TensorSpec([None])
+
+    def trace(
+        function: Callable[..., Three], *specs: tf.TensorSpec
+    ) -> tf.types.experimental.Callable:
+        with tf.init_scope():
+            return tf.function(function, autograph=False, **options).get_concrete_function(*specs)
+
+    return Kernel(
+        trace(kernel.forward, whole, vector, vector),
+        trace(kernel.backward, whole, whole, vector, vector, vector),
+    )
 
 
 def _either(condition: Tensor, then: Kernel, otherwise: Kernel) -> Kernel:
-    if isinstance(condition, bool):
-        return then if condition else otherwise
-
     def choosing(first: Callable[..., Three], second: Callable[..., Three]) -> Callable[..., Three]:
-        return lambda *inputs: tf.cond(condition, lambda: first(*inputs), lambda: second(*inputs))
+        return lambda *inputs: _choose(condition, lambda: first(*inputs), lambda: second(*inputs))
 
     return Kernel(*map(choosing, then, otherwise))
+
+
+def _choose(
+    condition: Tensor, then: Callable[[], Tensor], otherwise: Callable[[], Tensor]
+) -> Tensor:
+    """`tf.cond`, which traces only one branch where the condition is known."""
+    if isinstance(condition, bool):
+        return then() if condition else otherwise()
+    return tf.cond(condition, then, otherwise)
 
 
 def _on_view(kernel: Kernel, axis: int) -> Kernel:
@@ -195,10 +235,10 @@ def _on_view(kernel: Kernel, axis: int) -> Kernel:
 
 def _view(x: Tensor, axis: int) -> Tensor:
     """x as (rows, channels) or, if axes follow the channels, as (rows, channels, values)."""
+    shape = ops.shape(x)
     if axis == x.shape.rank - 1:
-        return tf.reshape(x, [-1, x.shape[axis]])
-    before, after = tf.shape(x)[:axis], tf.shape(x)[axis + 1 :]
-    return tf.reshape(x, [tf.reduce_prod(before), x.shape[axis], tf.reduce_prod(after)])
+        return tf.reshape(x, [-1, shape[axis]])
+    return tf.reshape(x, [math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])])
 
 
 def _size(x: Tensor) -> Tensor:
@@ -207,78 +247,52 @@ def _size(x: Tensor) -> Tensor:
     return tf.size(x, tf.int64) if known is None else known
 
 
-def _traced(kernel: Kernel, shape: tuple[int | None, ...], **options: object) -> Kernel:
-    """`kernel` as two TensorFlow functions, for views of that shape."""
-    view, vector, count = tf.TensorSpec(shape), tf.TensorSpec([shape[1]]), tf.TensorSpec([])
-
-    def trace(function: Callable[..., Three], *specs: tf.TensorSpec) -> Callable[..., Three]:
-        with tf.init_scope():
-            traced = tf.function(function, autograph=False, **options).get_concrete_function(*specs)
-        return lambda *inputs: traced(*map(tf.convert_to_tensor, inputs))
-
-    return Kernel(
-        trace(kernel.forward, view, vector, vector, count),
-        trace(kernel.backward, view, view, vector, vector, vector, count),
-    )
+def _only(kept: Tensor, values: Tensor) -> Tensor:
+    """`values`, with 0 at the positions that a mask leaves out."""
+    return values if kept is None else tf.math.multiply_no_nan(values, kept)
 
 
-@functools.cache
-def _compiled(rank: int, epsilon: float) -> Kernel:
-    """The plain kernel under XLA. All layers share it, and so what it has compiled."""
-    return _traced(_plain(1, epsilon, _sums(1)), (None,) * rank, jit_compile=True)
-
-
-def _uncompiled(rank: int, fused: bool, epsilon: float) -> Kernel:
-    if fused:
-        return _fused(epsilon)
-    if rank == 2:
-        by_columns = Sums(lambda x, count: _column_moments(x, epsilon), _column_gradients)
-        return _plain(1, epsilon, by_columns)
-    return _plain(1, epsilon, _sums(1, _total_in_blocks, _total_in_blocks))
-
-
-@functools.cache
-def _shared_uncompiled(shape: tuple[int | None, ...], fused: bool, epsilon: float) -> Kernel:
-    """`_uncompiled` as one call: it is traced once, and costs a step nothing unless it runs."""
-    return _traced(
-        _uncompiled(len(shape), fused, epsilon), shape, experimental_attributes={"_noinline": True}
-    )
+def _count(x: Tensor, axis: int, kept: Tensor = None) -> Tensor:
+    """How many values each channel has: a Python float where that is known."""
+    if kept is not None:
+        return tf.reduce_sum(kept)
+    size, channels = _size(x), x.shape[axis] or tf.cast(tf.shape(x)[axis], x.dtype)
+    return (size if isinstance(size, int) else tf.cast(size, x.dtype)) / channels
 
 
 # The kernels
 
 
-def _plain(axis: int, epsilon: float, sums: Sums) -> Kernel:
-    """The definition in the fewest operations."""
+def _plain(axis: int, epsilon: float, sums: Sums, kept: Tensor = None) -> Kernel:
+    """The definition in the fewest operations. `kept` is the mask, as ones and zeros."""
 
-    def forward(x: Tensor, gamma: Tensor, beta: Tensor, count: Tensor) -> Three:
+    def forward(x: Tensor, gamma: Tensor, beta: Tensor) -> Three:
         spread = functools.partial(portable.along, axis=axis, rank=x.shape.rank)
-        mean, variance = sums.moments(x, count)
+        mean, variance = sums.moments(x)
         scale = gamma * tf.math.rsqrt(variance + epsilon)
         return x * spread(scale) + spread(beta - mean * scale), mean, variance
 
-    def backward(
-        dy: Tensor, x: Tensor, gamma: Tensor, mean: Tensor, variance: Tensor, count: Tensor
-    ) -> Three:
+    def backward(dy: Tensor, x: Tensor, gamma: Tensor, mean: Tensor, variance: Tensor) -> Three:
         spread = functools.partial(portable.along, axis=axis, rank=x.shape.rank)
         inverse = tf.math.rsqrt(variance + epsilon)
+        count = portable.at_least_one(_count(x, axis, kept))
         dbeta, covariation = sums.gradients(dy, x, mean)
         dgamma = covariation * inverse
         # Using the centred values here too would make XLA store them.
         slope = dgamma * inverse / count
-        dx = dy - x * spread(slope) + spread(mean * slope - dbeta / count)
+        dx = dy - _only(kept, x * spread(slope) - spread(mean * slope - dbeta / count))
         return dx * spread(gamma * inverse), dgamma, dbeta
 
     return Kernel(forward, backward)
 
 
-def _fused(epsilon: float) -> Kernel:
+def _fused(epsilon: float, sums: Sums) -> Kernel:
     """Our own moments of a matrix's columns, then the fused operations for y and the gradients."""
 
-    def forward(x: Tensor, gamma: Tensor, beta: Tensor, count: Tensor) -> Three:
-        mean, variance = _column_moments(x, epsilon)
+    def forward(x: Tensor, gamma: Tensor, beta: Tensor) -> Three:
+        mean, variance = sums.moments(x)
         y, *_ = tf.raw_ops.FusedBatchNormV3(
-            x=tf.reshape(x, [-1, 1, 1, x.shape[1]]),
+            x=tf.reshape(x, [-1, 1, 1, ops.shape(x)[1]]),
             scale=gamma,
             offset=beta,
             mean=mean,
@@ -288,13 +302,11 @@ def _fused(epsilon: float) -> Kernel:
         )
         return tf.squeeze(y, [1, 2]), mean, variance
 
-    def backward(
-        dy: Tensor, x: Tensor, gamma: Tensor, mean: Tensor, variance: Tensor, count: Tensor
-    ) -> Three:
+    def backward(dy: Tensor, x: Tensor, gamma: Tensor, mean: Tensor, variance: Tensor) -> Three:
         # On a CPU the two reserve spaces are the mean and the biased variance.
         dx, dgamma, dbeta, *_ = tf.raw_ops.FusedBatchNormGradV3(
-            y_backprop=tf.reshape(dy, [-1, 1, 1, x.shape[1]]),
-            x=tf.reshape(x, [-1, 1, 1, x.shape[1]]),
+            y_backprop=tf.reshape(dy, [-1, 1, 1, ops.shape(x)[1]]),
+            x=tf.reshape(x, [-1, 1, 1, ops.shape(x)[1]]),
             scale=gamma,
             reserve_space_1=mean,
             reserve_space_2=variance,
@@ -307,94 +319,111 @@ def _fused(epsilon: float) -> Kernel:
     return Kernel(forward, backward)
 
 
-# Accurate sums. A matrix of shape (m, C) is viewed as (rows, m / rows * C), which costs no copy,
-# and keeps the vector units full however few the channels.
+def _centred(axis: int, total: Total, kept: Tensor = None) -> Sums:
+    """The sums as defined, of centred copies. Only the moments need an accurate `total`."""
 
-
-def _sums(
-    axis: int, total: Total = portable.channel_total, gradient_total: Total = portable.channel_total
-) -> Sums:
-    """The sums as defined, of centred copies."""
-
-    def moments(x: Tensor, count: Tensor) -> Two:
-        mean = total(x, axis) / count
+    def moments(x: Tensor) -> Two:
+        count = portable.at_least_one(_count(x, axis, kept))
+        mean = total(_only(kept, x), axis) / count
         squares = tf.math.squared_difference(x, portable.along(mean, axis, x.shape.rank))
-        return mean, total(squares, axis) / count
+        return mean, total(_only(kept, squares), axis) / count
 
     def gradients(dy: Tensor, x: Tensor, mean: Tensor) -> Two:
         centred = x - portable.along(mean, axis, x.shape.rank)
-        return gradient_total(dy, axis), gradient_total(dy * centred, axis)
+        return channel_total(dy, axis), channel_total(dy * centred, axis)
 
     return Sums(moments, gradients)
 
 
-def _small_total(x: Tensor, axis: int) -> Tensor:
-    """Sum over every axis but `axis`, in the fewest operations."""
-    if axis > 0 and x.shape[0] is not None and x.shape[0] <= _SMALL_BATCH:
-        x, axis = tf.reduce_sum(x, 0), axis - 1
-    if x.shape.rank == 1:
-        return x
-    return tf.cast(portable.channel_total(tf.cast(x, tf.float64), axis), x.dtype)
+def _uncentred(
+    axis: int, epsilon: float, total: Total, products: Callable[..., Tensor] | None = None
+) -> Sums:
+    """The sums of x itself, centred only where that matters. `products` is the total of a * b."""
+    products = products or (lambda a, b: total(a * b, axis))
+
+    def moments(x: Tensor) -> Two:
+        count = _count(x, axis)
+        mean = total(x, axis) / count
+        offset = tf.square(mean)
+        estimate = tf.maximum(products(x, x) / count - offset, 0)
+
+        def of_centred() -> Tensor:
+            centred = x - portable.along(mean, axis, x.shape.rank)
+            return products(centred, centred) / count
+
+        accurate = tf.reduce_all(offset <= _MAX_SQUARED_OFFSET * (estimate + epsilon))
+        return mean, tf.cond(accurate, lambda: estimate, of_centred)
+
+    def gradients(dy: Tensor, x: Tensor, mean: Tensor) -> Two:
+        of_dy = total(dy, axis)
+        return of_dy, products(dy, x) - mean * of_dy
+
+    return Sums(moments, gradients)
+
+
+# Accurate sums. A matrix of shape (m, C) is viewed as (rows, m / rows * C), which costs no copy,
+# and keeps the vector units full however few the channels.
+
+
+def _total_in_stages(x: Tensor, axis: int) -> Tensor:
+    """Sum over every axis but `axis` in the fewest operations: one short axis first, if any."""
+    short = [i for i, n in enumerate(x.shape) if i != axis and (n or 0) in _SHORT_AXES]
+    if not short:
+        return _choose(
+            _size(x) <= max(_SHORT_AXES) * x.shape[axis],
+            lambda: channel_total(x, axis),
+            lambda: _total_in_blocks(x, axis),
+        )
+    partial = tf.reduce_sum(x, short[0])
+    if partial.shape.rank == 1:
+        return partial
+    axis = axis - 1 if short[0] < axis else axis
+    return tf.cast(channel_total(tf.cast(partial, tf.float64), axis), x.dtype)
 
 
 def _total_in_blocks(x: Tensor, axis: int) -> Tensor:
     """Sum over every axis but `axis`, at memory speed."""
     if not _on_cpu_kernels():
-        return portable.channel_total(x, axis)
+        return channel_total(x, axis)
     view = _view(x, axis)
     # TensorFlow sums a trailing axis as a tree, which is accurate.
-    matrix = view if view.shape.rank == 2 else tf.reduce_sum(view, 2)
-    block = _largest_divisor(_size(matrix) // x.shape[axis], _BLOCK)
-    partial = tf.reduce_sum(tf.reshape(matrix, [block, -1]), 0)
-    return tf.cast(_combine(partial, x.shape[axis]), x.dtype)
-
-
-def _column_moments(matrix: Tensor, epsilon: float) -> Two:
-    """Mean and variance of each column in two reads; centred first only where that matters."""
-    count = tf.cast(tf.shape(matrix)[0], tf.float64)
-    exact_mean = _column_sums(matrix) / count
-    mean, offset = tf.cast(exact_mean, tf.float32), tf.square(exact_mean)
-    estimate = tf.maximum(_column_products(matrix, matrix) / count - offset, 0)
-
-    def of_centred() -> Tensor:
-        centred = matrix - mean
-        return _column_products(centred, centred) / count
-
-    accurate = tf.reduce_all(offset <= _MAX_SQUARED_OFFSET * (estimate + epsilon))
-    return mean, tf.cast(tf.cond(accurate, lambda: estimate, of_centred), tf.float32)
-
-
-def _column_gradients(dy: Tensor, matrix: Tensor, mean: Tensor) -> Two:
-    """See `Sums.gradients`; this makes no copy."""
-    total = tf.cast(_column_sums(dy), tf.float32)
-    return total, tf.cast(_column_products(dy, matrix), tf.float32) - mean * total
+    return _column_sums(view if view.shape.rank == 2 else tf.reduce_sum(view, 2))
 
 
 def _column_sums(matrix: Tensor) -> Tensor:
     """A product with ones runs at memory speed, twice as fast as reduce_sum."""
-    block = _largest_divisor(_size(matrix) // matrix.shape[1], _BLOCK)
-    partial = tf.matmul(tf.ones([1, block]), tf.reshape(matrix, [block, -1]))
-    return _combine(partial, matrix.shape[1])
+
+    def of_blocks(blocks: Tensor) -> Tensor:
+        return tf.matmul(tf.ones([1, _BLOCK], matrix.dtype), tf.reshape(blocks, [_BLOCK, -1]))
+
+    return _by_blocks(of_blocks, matrix)
 
 
 def _column_products(a: Tensor, b: Tensor) -> Tensor:
     """The sum of a * b for each column: the filter gradient of a 1 x 1 depthwise convolution."""
-    rows = _size(a) // a.shape[1]
-    shards = _largest_divisor(rows, _SHARDS)
-    shape = [shards, 1, _largest_divisor(rows // shards, _BLOCK // _SHARDS), -1]
-    image, gradient = tf.reshape(a, shape), tf.reshape(b, shape)
-    partial = tf.nn.depthwise_conv2d_backprop_filter(
-        image, [1, 1, tf.shape(image)[3], 1], gradient, strides=[1, 1, 1, 1], padding="VALID"
-    )
-    return _combine(partial, a.shape[1])
+
+    def of_blocks(*blocks: Tensor) -> Tensor:
+        image, gradient = (tf.reshape(t, [_SHARDS, 1, _BLOCK // _SHARDS, -1]) for t in blocks)
+        size = [1, 1, ops.shape(image)[3], 1]
+        return tf.nn.depthwise_conv2d_backprop_filter(image, size, gradient, [1] * 4, "VALID")
+
+    return _by_blocks(of_blocks, a, b)
 
 
-def _largest_divisor(number: Tensor, limit: int) -> Tensor:
-    if isinstance(number, int):
-        return max(d for d in range(1, limit + 1) if number % d == 0)
-    candidates = tf.range(1, limit + 1, dtype=tf.int64)
-    return tf.reduce_max(tf.where(number % candidates == 0, candidates, 1))
+def _by_blocks(of_blocks: Callable[..., Tensor], *factors: Tensor) -> Tensor:
+    """The column sums of the product of some matrices.
 
+    `of_blocks` gets as many of their rows as divide by `_BLOCK`, and adds that many together.
+    """
+    rows, channels = ops.shape(factors[0])
 
-def _combine(partial_sums: Tensor, channels: int) -> Tensor:
-    return tf.reduce_sum(tf.cast(tf.reshape(partial_sums, [-1, channels]), tf.float64), 0)
+    def total(*blocks: Tensor) -> Tensor:
+        partial = tf.cast(tf.reshape(of_blocks(*blocks), [-1, channels]), tf.float64)
+        return tf.cast(tf.reduce_sum(partial, 0), blocks[0].dtype)
+
+    if isinstance(rows, int) and rows % _BLOCK == 0:
+        return total(*factors)
+    rest = [matrix[rows - rows % _BLOCK :] for matrix in factors]
+    # A slice from the start of a vector is no copy.
+    whole = [tf.reshape(matrix, [-1])[: _size(matrix) - _size(rest[0])] for matrix in factors]
+    return total(*whole) + tf.reduce_sum(functools.reduce(tf.multiply, rest), 0)

@@ -14,7 +14,8 @@ from .portable import Constant, Moments, ReplicaSum, Tensor
 
 BLOCK = 256
 # With fewer channels than this in a row, the CPU kernel leaves the vector units idle.
-_FEW_CHANNELS = 8
+_FEW_CHANNELS = 16
+_SHORTEST_BLOCK = 16
 
 
 class QuickOps:
@@ -23,7 +24,8 @@ class QuickOps:
     PyTorch runs eagerly, and there `keras.ops` costs more than an operation on a small vector.
     """
 
-    all, maximum, stack, where = torch.all, torch.maximum, torch.stack, torch.where
+    all, minimum, where = torch.all, torch.minimum, torch.where
+    stack, unstack = torch.stack, torch.unbind
     stop_gradient = torch.detach
 
     @staticmethod
@@ -52,30 +54,38 @@ def normalize(
     mask: Tensor = None,
     across: ReplicaSum | None = None,
 ) -> tuple[Tensor, Moments]:
-    """See `portable.normalize`."""
-    channels, last = x.shape[axis], x.movedim(axis, -1)
-    by_rows = x.ndim <= 2 or last.is_contiguous() or not x.movedim(axis, 1).is_contiguous()
-    in_blocks = by_rows and x.is_cpu and x.numel() > BLOCK * channels
-    few_channels = in_blocks and channels < _FEW_CHANNELS
-    if (
-        mask is not None
-        or across is not None
-        or few_channels
-        or not _native_takes(x, axis, epsilon)
-    ):
-        return portable.normalize(
-            x, gamma, beta, axis=axis, epsilon=epsilon, mask=mask, across=across
-        )
-    if not by_rows:
-        y, batch = _native(x.movedim(axis, 1), gamma, beta, epsilon)
-        return y.movedim(1, axis), batch
-    matrix = last.reshape(-1, channels).contiguous()
-    if in_blocks:
-        y, mean, variance = _InBlocks.apply(matrix.to(gamma.dtype), gamma, beta, epsilon)
-        batch = Moments(mean, variance, float(len(matrix)))
+    """See `portable.normalize`. PyTorch has one replica, so there is never an `across`."""
+    if not _native_takes(x, axis, epsilon):
+        return portable.normalize(x, gamma, beta, axis=axis, epsilon=epsilon, mask=mask)
+    last = _moved(x, axis, x.ndim - 1)
+    by_planes = x.ndim > 2 and not last.is_contiguous() and _moved(x, axis, 1).is_contiguous()
+    if by_planes and mask is None:
+        y, batch = _native(_moved(x, axis, 1), gamma, beta, epsilon)
+        return _moved(y, 1, axis), batch
+    if mask is None:
+        y, batch = _by_rows(last.contiguous(), gamma, beta, epsilon)
     else:
-        y, batch = _native(matrix, gamma, beta, epsilon)
-    return y.reshape(last.shape).movedim(-1, axis), batch
+        y, batch = _masked(last.to(gamma.dtype), gamma, beta, epsilon, mask)
+    return _moved(y, x.ndim - 1, axis), batch
+
+
+def _by_rows(x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> tuple[Tensor, Moments]:
+    """For channels last."""
+    channels = len(gamma)
+    count = x.numel() / channels
+    if not x.is_cpu or count <= BLOCK:
+        y, batch = _native(x.view(-1, channels), gamma, beta, epsilon)
+        return y.view(x.shape), batch
+    if channels < _FEW_CHANNELS:
+        y, batch = _native(x.view(1, -1, channels).mT.contiguous(), gamma, beta, epsilon)
+        return y.mT.contiguous().view(x.shape), batch
+    y, mean, variance = _InBlocks.apply(x.to(gamma.dtype), gamma, beta, epsilon)
+    return y, Moments(mean, variance, count)
+
+
+def _moved(x: Tensor, source: int, destination: int) -> Tensor:
+    """`movedim`, which costs both passes a step even where nothing moves."""
+    return x if source == destination else x.movedim(source, destination)
 
 
 def _native_takes(x: Tensor, axis: int, epsilon: float) -> bool:
@@ -94,44 +104,78 @@ def _native(x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> tuple[Ten
     return y, Moments(mean, unbiased * (1 - 1 / count), count)
 
 
+def _masked(
+    x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float, mask: Tensor
+) -> tuple[Tensor, Moments]:
+    """For channels last: the definition, with no centred copy of x in the backward pass."""
+    kept = torch.as_tensor(mask, device=x.device).bool().expand(x.shape[:-1]).unsqueeze(-1)
+    kept = kept.to(x.dtype)
+    count = kept.sum()
+    mean, variance = _MaskedMoments.apply(x, kept, count.clamp(min=1))
+    scale = gamma * (variance + epsilon).rsqrt()
+    return torch.addcmul(beta - mean * scale, x, scale), Moments(mean, variance, count)
+
+
+class _MaskedMoments(torch.autograd.Function):
+    """Mean and variance where `kept` is 1. The backward pass is differentiable, by `mean` too."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, kept: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:
+        others = tuple(range(x.ndim - 1))
+        values = torch.where(kept.bool(), x, 0)
+        mean = values.sum(others) / count
+        variance = values.sub_(mean).mul_(kept).square_().sum(others) / count
+        context.save_for_backward(x, kept, count, mean)
+        return mean, variance
+
+    @staticmethod
+    def backward(context: Any, dmean: Tensor, dvariance: Tensor) -> tuple[Tensor, None, None]:
+        x, kept, count, mean = context.saved_tensors
+        slope = 2 * dvariance / count
+        return torch.addcmul(dmean / count - mean * slope, x, slope).mul_(kept), None, None
+
+
 @functools.lru_cache(maxsize=256)
 def _block_rows(count: int) -> int:
     return next(rows for rows in range(BLOCK, 0, -1) if count % rows == 0)
 
 
+def _column_moments(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """Mean and variance from those of blocks of rows, or else by `mean`, which sums as a tree."""
+    count, channels = matrix.shape
+    if count <= BLOCK:
+        mean, variance = torch.batch_norm_update_stats(matrix, None, None, 0.0)
+        return mean, variance
+    rows = _block_rows(count)
+    if rows < _SHORTEST_BLOCK:
+        mean = matrix.mean(0)
+        return mean, (matrix - mean).square_().mean(0)
+    means, variances = _column_moments(matrix.view(rows, -1))
+    mean, between = _column_moments(means.view(-1, channels))
+    return mean, between.add_(_column_moments(variances.view(-1, channels))[0])
+
+
 class _InBlocks(torch.autograd.Function):
-    """Our moments of a matrix's columns, and PyTorch's gradient, which is differentiable too."""
+    """For channels last: our moments, and PyTorch's gradient, which is differentiable too."""
 
     @staticmethod
     def forward(
-        context: Any, matrix: Tensor, gamma: Tensor, beta: Tensor, epsilon: float
+        context: Any, x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float
     ) -> tuple[Tensor, Tensor, Tensor]:
-        count, channels = matrix.shape
-        blocks = matrix.view(_block_rows(count), -1)
-        means, variances = torch.batch_norm_update_stats(blocks, None, None, 0.0)
-        between, mean = torch.var_mean(means.view(-1, channels), 0, correction=0)
-        variance = variances.view(-1, channels).mean(0).add_(between)
+        mean, variance = _column_moments(x.view(-1, len(gamma)))
         inverse = (variance + epsilon).rsqrt_()
         scale = gamma * inverse
         context.epsilon = epsilon
-        context.save_for_backward(matrix, gamma, mean, inverse)
+        context.save_for_backward(x, gamma, mean, inverse)
         context.mark_non_differentiable(mean, variance)
         context.set_materialize_grads(False)
-        return torch.addcmul(beta.addcmul(mean, scale, value=-1), matrix, scale), mean, variance
+        return torch.addcmul(beta.addcmul(mean, scale, value=-1), x, scale), mean, variance
 
     @staticmethod
     def backward(context: Any, dy: Tensor, *_: None) -> tuple[Tensor, ...]:
-        matrix, gamma, mean, inverse = context.saved_tensors
-        gradients = torch.ops.aten.native_batch_norm_backward.default(
-            dy.contiguous(),
-            matrix,
-            gamma,
-            None,
-            None,
-            mean,
-            inverse,
-            True,
-            context.epsilon,
-            [True] * 3,
+        x, gamma, mean, inverse = context.saved_tensors
+        dy, matrix = (tensor.contiguous().view(-1, len(gamma)) for tensor in (dy, x))
+        dx, dgamma, dbeta = torch.ops.aten.native_batch_norm_backward.default(
+            dy, matrix, gamma, None, None, mean, inverse, True, context.epsilon, [True] * 3
         )
-        return (*gradients, None)
+        return dx.view(x.shape), dgamma, dbeta, None

@@ -3,6 +3,7 @@
 oneDNN and the backend are fixed at import, so each setting runs in a process of its own.
 """
 
+import itertools
 import json
 import math
 import os
@@ -19,7 +20,22 @@ from keras import layers, ops
 from keras_bn import BatchNorm
 from tests.benchmarks.timing import geometric_mean, header, race, row, times
 
+
+class Floor(layers.BatchNormalization):
+    """No normalization, only the least memory traffic that one needs: an addition each way."""
+
+    def call(self, x, training=None):
+        import tensorflow as tf
+
+        return tf.custom_gradient(lambda x: (x + 1, lambda dy: dy + x))(x)
+
+    @property
+    def trainable_weights(self):
+        return []
+
+
 LAYERS = {"keras": layers.BatchNormalization, "ours": BatchNorm}
+WITH_FLOOR = LAYERS | {"floor": Floor}
 TENSORFLOW = {
     "TensorFlow, oneDNN off": {"KERAS_BACKEND": "tensorflow", "TF_ENABLE_ONEDNN_OPTS": "0"},
     "TensorFlow, oneDNN on": {"KERAS_BACKEND": "tensorflow", "TF_ENABLE_ONEDNN_OPTS": "1"},
@@ -32,7 +48,7 @@ class Case(NamedTuple):
     shape: tuple
     axis: int = -1
     dtype: str = "float32"
-    free_axes: tuple = ()  # Left unknown in TensorFlow's trace, as `fit` leaves the batch size.
+    free_axes: tuple = ()  # Left unknown in TensorFlow's trace.
 
 
 # The kernels were tuned on none of these shapes.
@@ -45,6 +61,7 @@ CASES = [
     Case("large", (4, 12, 40, 40, 72)),
     Case("free batch", (32, 20, 20, 96), free_axes=(0,)),
     Case("free length", (20, 450, 112), free_axes=(0, 1)),
+    Case("prime row count", (1, 12011, 96)),
     Case("medium", (28, 11, 11, 56)),
     Case("small", (48, 96)),
     Case("small", (12, 10, 10, 24)),
@@ -53,6 +70,7 @@ CASES = [
     Case("few channels", (56, 52, 52, 1)),
     Case("channels first", (24, 80, 26, 26), axis=1),
     Case("mask", (48, 200, 80)),
+    Case("mask", (12, 30, 40)),
     Case("half precision", (40, 22, 22, 88), dtype="mixed_bfloat16"),
     Case("frozen", (48, 20, 20, 80)),
     Case("inference", (48, 20, 20, 80)),
@@ -136,9 +154,10 @@ def time_passes():
         steps = {name: step(kind, case) for name, kind in LAYERS.items()}
         if backend == "tensorflow" and case.name == "large":
             steps["rival"] = step(LAYERS["keras"], case, jit=True)
+            steps["floor"] = step(Floor, case)
         if backend == "torch" and case.name == "large":
             steps["rival"] = step(NativeTorch, case)
-        results.append(race(steps, seconds=0.6, rounds=9))
+        results.append(race(steps, seconds=0.4 * len(steps), rounds=15))
     return results
 
 
@@ -150,18 +169,21 @@ def passes():
         row(case.name, " x ".join(map(str, case.shape)), *cells)
     header(
         "Geometric means of the speed-up; the rival is Keras's layer under XLA, or F.batch_norm",
-        *("Where", "Large", "1 to 3 million elements", "Large, over the rival", "Worst case"),
+        *("Where", "Large", "1 to 3 million elements", "Large, over the rival"),
+        *("Large, the floor", "Worst case"),
     )
     for name, timings in results.items():
         ratios = {case: ms["keras"] / ms["ours"] for case, ms in zip(CASES, timings, strict=True)}
         large = [case for case in CASES if case.name == "large"]
         over_rival = [ms["rival"] / ms["ours"] for ms in timings if "rival" in ms]
+        floor = [ms["keras"] / ms["floor"] for ms in timings if "floor" in ms]
         worst = min(ratios, key=ratios.get)
         row(
             name,
             geometric_mean(ratios[case] for case in large),
             geometric_mean(ratios[case] for case in large if math.prod(case.shape) < 3e6),
             geometric_mean(over_rival) if over_rival else "",
+            geometric_mean(floor) if floor else "",
             f"{times(ratios[worst])} ({worst.name})",
         )
 
@@ -190,10 +212,10 @@ NETWORKS = {"MobileNet-style": (mobile, 6), "CNN": (cnn, 6), "MLP": (mlp, 100)}
 
 
 def training(network, bn, batch_sizes):
-    """A function that runs `fit` on batches of those sizes, the size left free in the trace."""
+    """A function that runs `fit` on batches of those sizes."""
     import tensorflow as tf
 
-    model = keras.Sequential([*NETWORKS[network][0](LAYERS[bn]), layers.Dense(10, "softmax")])
+    model = keras.Sequential([*NETWORKS[network][0](WITH_FLOOR[bn]), layers.Dense(10, "softmax")])
     model.compile("sgd", "sparse_categorical_crossentropy")
     x = tf.constant(normal((max(batch_sizes), *model.input_shape[1:])))
     data = tf.data.Dataset.from_tensor_slices(batch_sizes).map(lambda n: (x[:n], tf.range(n) % 10))
@@ -207,37 +229,39 @@ def training(network, bn, batch_sizes):
 def time_fit():
     results = {}
     for network, (_, steps) in NETWORKS.items():
-        ms = race({bn: training(network, bn, [64] * steps) for bn in LAYERS}, 1.0, rounds=5)
-        results[network] = [ms[bn] / steps for bn in LAYERS]
+        runs = {bn: training(network, bn, [64] * steps) for bn in WITH_FLOOR}
+        results[network] = {bn: ms / steps for bn, ms in race(runs, 3.0, rounds=9).items()}
     return results
-
-
-def time_start():
-    results = {}
-    training("MLP", "keras", [64])()  # TensorFlow's own start is neither layer's cost.
-    for name, sizes in {"batch 64": [64] * 40, "batches of 41 to 80": [*range(41, 81)]}.items():
-        for bn in LAYERS:
-            run = training("MobileNet-style", bn, sizes)
-            began = time.perf_counter()
-            run()
-            results.setdefault(name, []).append(time.perf_counter() - began)
-    return results
-
-
-def compare_on_tensorflow(title, measure):
-    header(title, "Where", "Run", "Keras", "Ours", "Speed-up")
-    for name, setting in TENSORFLOW.items():
-        for run, (theirs, ours) in in_new_process(measure, setting).items():
-            row(name, run, theirs, ours, times(theirs / ours))
 
 
 def fit():
-    compare_on_tensorflow("One `fit` step at batch 64, ms", time_fit)
+    columns = ("Where", "Network", "Keras", "Ours", "Speed-up", "The floor")
+    header("One `fit` step at batch 64, ms", *columns)
+    for name, setting in TENSORFLOW.items():
+        for network, ms in in_new_process(time_fit, setting).items():
+            ratios = (times(ms["keras"] / ms[bn]) for bn in ("ours", "floor"))
+            row(name, network, ms["keras"], ms["ours"], *ratios)
+
+
+SHORT_RUNS = {"batch 64": [64] * 40, "batches of 41 to 80": [*range(41, 81)]}
+
+
+def time_start(run, bn):
+    training("MLP", "keras", [64])()  # TensorFlow's own start is neither layer's cost.
+    train = training("MobileNet-style", bn, SHORT_RUNS[run])
+    began = time.perf_counter()
+    train()
+    return time.perf_counter() - began
 
 
 def start():
+    """Each run has a new process, so that nothing is traced or compiled yet."""
     title = "The first 40 steps of the MobileNet-style network, with tracing and compiling, s"
-    compare_on_tensorflow(title, time_start)
+    header(title, "Where", "Run", "Keras", "Ours", "Speed-up")
+    for (name, setting), run in itertools.product(TENSORFLOW.items(), SHORT_RUNS):
+        turns = [[in_new_process(time_start, setting, run, bn) for bn in LAYERS] for _ in range(3)]
+        theirs, ours = map(float, np.median(turns, 0))
+        row(name, run, theirs, ours, times(theirs / ours))
 
 
 def peak_megabytes(bn):

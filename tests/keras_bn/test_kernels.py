@@ -33,9 +33,13 @@ def on_tensorflow(shape, axis, free_axes, **options):
 KERNELS = [
     *[((512, 8), -1, eager), ((9000, 8), -1, eager), ((8, 8, 12, 12), 1, eager)],
     *[((32, 28, 28, 16), -1, eager), ((200_000, 2), -1, eager), ((4, 2, 256, 256), 1, eager)],
-    on_tensorflow((32, 56, 56, 8), -1, []),
-    on_tensorflow((32, 8, 56, 56), 1, [0]),
-    on_tensorflow((30, 28, 28, 32), -1, [0]),
+    ((40_009, 8), -1, eager),  # A prime number of rows, which no block divides.
+    ((60, 5000, 1), -1, eager),
+    on_tensorflow((32, 64, 64, 8), -1, []),
+    on_tensorflow((32, 8, 64, 64), 1, []),
+    on_tensorflow((16, 24, 24, 16), -1, []),
+    on_tensorflow((15, 23, 23, 16), -1, []),
+    on_tensorflow((30, 28, 28, 16), -1, [0]),
     on_tensorflow((3000, 5, 4), -1, [0, 1]),
     on_tensorflow((32, 28, 28, 16), -1, [], jit_compile=True),
 ]
@@ -65,7 +69,7 @@ def bound(x):
     [
         *[((8, 5), -1, eager), ((4, 5, 5), 1, eager), ((3, 4, 4, 4), 2, eager)],
         *[((2, 3, 3, 3, 3), -1, eager), ((5, 5), 0, eager), ((50021, 3), -1, eager)],
-        *[((3, 50_000), 0, eager), ((1031, 8), -1, eager), *KERNELS],
+        *[((3, 50_000), 0, eager), ((1031, 8), -1, eager), ((90, 4000), -1, eager), *KERNELS],
     ],
 )
 def test_outputs_and_gradients_match_float64(shape, axis, wrap, rng):
@@ -121,6 +125,28 @@ def test_error_bound_with_a_mask(distribution, rng):
     assert np.abs(numpy(y) - reference(x, mask=mask)).max() < bound(x)
 
 
+@pytest.mark.parametrize("axis", [1, 2])
+def test_first_and_second_order_gradients_with_a_mask(axis, rng):
+    """Against central differences of the float64 output along v."""
+    x, dy, v = rng.normal(1, 2, (3, 30, 6, 9)).astype("float32")
+    mask = rng.random(np.delete(x.shape, axis)) < 0.7
+    layer = BatchNorm(axis=axis)
+    layer.build(x.shape)
+    dy_, v_ = map(ops.convert_to_tensor, (dy, v))
+
+    def first(x):
+        return pull_back(lambda x: layer(x, training=True, mask=mask), [x], dy_)[1]
+
+    dx, second = map(numpy, pull_back(first, [ops.convert_to_tensor(x)], v_))
+    h = 1e-3
+    behind, here, ahead = (
+        (reference(x + step * v.astype("float64"), axis=axis, mask=mask) * dy).sum()
+        for step in (-h, 0, h)
+    )
+    assert (dx * v).sum() == pytest.approx((ahead - behind) / (2 * h), rel=1e-4)
+    assert (second * v).sum() == pytest.approx((ahead - 2 * here + behind) / h**2, rel=1e-3)
+
+
 @pytest.mark.parametrize(
     ("shape", "axis", "wrap"), [((5, 3), -1, eager), on_tensorflow((5, 3), -1, [0]), *KERNELS[2:]]
 )
@@ -163,7 +189,7 @@ def test_one_trace_serves_every_size(jit, rng):
     step = traced([0, 1, 2], jit_compile=jit)(
         lambda x, dy: with_gradients(layer, x, dy), (0, 0, 0, 16)
     )
-    for shape in [(2, 3, 5, 16), (1, 1, 131, 16), (7, 31, 37, 16)]:
+    for shape in [(2, 3, 5, 16), (1, 1, 131, 16), (7, 31, 37, 16), (17, 31, 37, 16)]:
         x, dy = rng.normal(size=(2, *shape)).astype("float32")
         wanted = reference(x, numpy(layer.gamma), numpy(layer.beta), dy=dy)
         np.testing.assert_allclose(step(x, dy)[:2], wanted[:2], atol=1e-5)
@@ -228,23 +254,45 @@ def test_second_order_gradients_through_a_function_and_in_forward_mode(rng):
 
 
 @tensorflow_only
-def test_only_recurring_shapes_are_compiled(monkeypatch):
+def test_only_large_fixed_shapes_are_compiled(monkeypatch):
     from keras_bn.kernels import tensorflow as kernel
 
     if not kernel._on_cpu_kernels():
         pytest.skip("only CPUs choose among kernels")
-    marking = kernel.Kernel(lambda x, gamma, beta, count: (x * 7, beta, gamma), None)
+    marking = kernel.Kernel(lambda x, gamma, beta: (x * 7, beta, gamma), None)
     monkeypatch.setattr(kernel, "_compiled", lambda rank, epsilon: marking)
 
     def compiles(shape, free_axes):
         layer, x = built(shape, 1), np.ones(shape, "float32")
         return traced(free_axes)(lambda x, dy: layer(x, training=True), shape)(x, x)[0, 0, 0] == 7
 
-    assert compiles((33, 4, 5000), [])
-    assert compiles((32, 4, 5000), [0])
-    assert not compiles((33, 4, 5000), [0])
-    assert not compiles((32, 4, 5000), [0, 2])
-    assert not compiles((32, 4, 1000), [])
+    assert compiles((33, 4, 8000), [])
+    assert not compiles((32, 4, 8000), [0])
+    assert not compiles((32, 4, 8000), [2])
+    assert not compiles((32, 4, 7000), [])
+
+
+@tensorflow_only
+def test_layers_with_free_shapes_share_one_large_kernel():
+    """`fit` traces again for its last, shorter batch, and waits for every operation traced."""
+    import tensorflow as tf
+
+    from keras_bn.kernels import tensorflow as kernel
+
+    if not kernel._on_cpu_kernels():
+        pytest.skip("only CPUs choose among kernels")
+
+    def copies(*channels):
+        specs = [tf.TensorSpec((None, 32, 32, n)) for n in channels]
+        stack = [built(spec.shape, -1) for spec in specs]
+        step = tf.function(
+            lambda *xs: [layer(x, training=True) for layer, x in zip(stack, xs, strict=True)],
+            autograph=False,
+        )
+        functions = step.get_concrete_function(*specs).graph.as_graph_def().library.function
+        return sum(node.op == "MatMul" for function in functions for node in function.node_def)
+
+    assert copies(8, 12, 16) == copies(8) > 0
 
 
 @tensorflow_only
