@@ -66,8 +66,10 @@ class BatchNorm(keras.layers.BatchNormalization):
             )
         super().build(input_shape)
         # The warm-up's state: how far it has come, and what the last update wrote.
+        # It starts at -1, which no variance is.
+        start = keras.initializers.Constant(-1)
         for name, shape in (("span", ()), ("last_averages", (2, input_shape[self.axis]))):
-            variable = self.add_weight(name=name, shape=shape, initializer="zeros", trainable=False)
+            variable = self.add_weight(name=name, shape=shape, initializer=start, trainable=False)
             setattr(self, name, variable)
             # Out of `weights`, and so out of files. A seed generator's state is kept likewise.
             self._untrack_variable(variable)

@@ -18,6 +18,7 @@ if keras.config.backend() == "tensorflow":
     from . import tensorflow
 
     normalize, moments = tensorflow.normalize, tensorflow.moments
+    constant, quick_ops = tensorflow.constant, tensorflow.QuickOps
 elif keras.config.backend() == "jax":
     from . import jax
 

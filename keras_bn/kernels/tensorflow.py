@@ -18,7 +18,7 @@ from keras import ops
 from tensorflow.python.util._pywrap_util_port import IsMklEnabled
 
 from . import portable
-from .portable import Moments, ReplicaSum, Tensor, Total, channel_total
+from .portable import Constant, Moments, ReplicaSum, Tensor, Total, channel_total
 
 # Elements from which a kernel repays its set-up, the call of a shared function, and compiling.
 LARGE = 150_000
@@ -49,9 +49,22 @@ class Sums(NamedTuple):
     gradients: Callable[..., Two]  # dy, x, mean -> the sums of dy and of dy * (x - mean)
 
 
+class QuickOps:
+    """The part of `keras.ops` that each training step needs, without its cost in eager mode."""
+
+    all, minimum, where = tf.reduce_all, tf.minimum, tf.where
+    stack, unstack = tf.stack, tf.unstack
+    cast, stop_gradient = tf.cast, tf.stop_gradient
+
+
+def constant(value: Constant, like: Tensor) -> Tensor:
+    """See `portable.constant`."""
+    return tf.constant(value, like.dtype)
+
+
 def moments(x: Tensor, axis: int, mask: Tensor = None) -> Moments:
     """See `portable.moments`."""
-    return portable.moments(x, axis, mask, _total_in_blocks)
+    return portable.moments(x, axis, mask, _total_in_stages)
 
 
 def normalize(
@@ -67,9 +80,15 @@ def normalize(
     """See `portable.normalize`."""
     x.set_shape([gamma.shape[0] if i == axis else None for i in range(x.shape.rank)])
     if across is not None:
-        total = _total_in_stages if _on_cpu_kernels() else channel_total
         return portable.normalize(
-            x, gamma, beta, axis=axis, epsilon=epsilon, mask=mask, across=across, total=total
+            x,
+            gamma,
+            beta,
+            axis=axis,
+            epsilon=epsilon,
+            mask=mask,
+            across=across,
+            total=_total_in_stages,
         )
     x = tf.cast(x, gamma.dtype)
     kept = None
@@ -115,7 +134,7 @@ def _second_order(
     xhat, scale = (x - spread(batch.mean)) * inverse, spread(gamma) * inverse
 
     def mean(values: Tensor) -> Tensor:
-        return spread(_total_in_blocks(values, axis)) / portable.at_least_one(batch.count)
+        return spread(_total_in_stages(values, axis)) / portable.at_least_one(batch.count)
 
     def project(values: Tensor) -> Tensor:
         return values - _only(kept, mean(values) + xhat * mean(values * xhat))
@@ -128,7 +147,7 @@ def _second_order(
     return (
         scale * (ddx - mean(kept_ddx) - xhat * slope) + ddgamma * xhat + ddbeta,
         inverse * (ddgamma * of_dy - scale * curvature),
-        _total_in_blocks(inverse * ddx * of_dy, axis),
+        _total_in_stages(inverse * ddx * of_dy, axis),
     )
 
 
@@ -148,7 +167,11 @@ def _fastest(x: Tensor, kept: Tensor, axis: int, epsilon: float) -> Kernel:
     fused = IsMklEnabled() and axis == rank - 1 and channels > 2
     # XLA takes 0.1 s for each new shape, so it gets none that may change.
     if tf.executing_eagerly() or not x.shape.is_fully_defined():
-        return _either(size <= WORTH_A_CALL, small, _shared(rank, axis, epsilon, fused))
+        shared = _shared(rank, axis, epsilon, fused)
+        # A choice at run time takes each layer 50 ms to trace, and large examples need none.
+        if (x.shape[1:].num_elements() or 0) > LARGE:
+            return shared
+        return _either(size <= WORTH_A_CALL, small, shared)
     if size <= LARGE:
         return small
     # Where the channels fill whole vectors, the fused operations match XLA.
@@ -342,7 +365,7 @@ def _uncentred(
     products = products or (lambda a, b: total(a * b, axis))
 
     def moments(x: Tensor) -> Two:
-        count = _count(x, axis)
+        count = portable.at_least_one(_count(x, axis))
         mean = total(x, axis) / count
         offset = tf.square(mean)
         estimate = tf.maximum(products(x, x) / count - offset, 0)
@@ -367,6 +390,8 @@ def _uncentred(
 
 def _total_in_stages(x: Tensor, axis: int) -> Tensor:
     """Sum over every axis but `axis` in the fewest operations: one short axis first, if any."""
+    if not _on_cpu_kernels():
+        return channel_total(x, axis)
     short = [i for i, n in enumerate(x.shape) if i != axis and (n or 0) in _SHORT_AXES]
     if not short:
         return _choose(
@@ -383,8 +408,6 @@ def _total_in_stages(x: Tensor, axis: int) -> Tensor:
 
 def _total_in_blocks(x: Tensor, axis: int) -> Tensor:
     """Sum over every axis but `axis`, at memory speed."""
-    if not _on_cpu_kernels():
-        return channel_total(x, axis)
     view = _view(x, axis)
     # TensorFlow sums a trailing axis as a tree, which is accurate.
     return _column_sums(view if view.shape.rank == 2 else tf.reduce_sum(view, 2))

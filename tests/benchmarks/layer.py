@@ -227,10 +227,12 @@ def training(network, bn, batch_sizes):
 
 
 def time_fit():
+    runs = {network: (network, [64] * steps) for network, (_, steps) in NETWORKS.items()}
+    runs["MobileNet-style, batches of 59 to 70"] = ("MobileNet-style", [*range(59, 71)])
     results = {}
-    for network, (_, steps) in NETWORKS.items():
-        runs = {bn: training(network, bn, [64] * steps) for bn in WITH_FLOOR}
-        results[network] = {bn: ms / steps for bn, ms in race(runs, 3.0, rounds=9).items()}
+    for name, (network, sizes) in runs.items():
+        ms = race({bn: training(network, bn, sizes) for bn in WITH_FLOOR}, 3.0, rounds=9)
+        results[name] = {bn: ms[bn] / len(sizes) for bn in ms}
     return results
 
 

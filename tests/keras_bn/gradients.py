@@ -43,10 +43,10 @@ def pull_back(function, inputs, cotangent):
     return y, *tape.gradient(y, inputs, cotangent)
 
 
-def training_pass(layer):
+def training_pass(layer, **options):
     """The layer in training, as a function of x, gamma and beta."""
     state = layer.non_trainable_variables
-    return lambda x, *weights: layer.stateless_call(weights, state, x, training=True)[0]
+    return lambda x, *weights: layer.stateless_call(weights, state, x, training=True, **options)[0]
 
 
 def with_gradients(layer, x, dy, wrap=lambda step, shape: step):

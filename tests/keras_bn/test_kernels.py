@@ -41,6 +41,7 @@ KERNELS = [
     on_tensorflow((15, 23, 23, 16), -1, []),
     on_tensorflow((30, 28, 28, 16), -1, [0]),
     on_tensorflow((3000, 5, 4), -1, [0, 1]),
+    on_tensorflow((1, 100, 100, 16), -1, [0]),
     on_tensorflow((32, 28, 28, 16), -1, [], jit_compile=True),
 ]
 DISTRIBUTIONS = {
@@ -199,6 +200,16 @@ def test_one_trace_serves_every_size(jit, rng):
 
 @tensorflow_only
 @pytest.mark.parametrize("axis", [1, -1])
+def test_an_empty_batch_of_large_examples_has_no_gradient(axis):
+    """A replica can get one at the end of an epoch."""
+    empty = np.zeros((0, 60, 60, 60), "float32")
+    y, dx, *of_weights = with_gradients(built(empty.shape, axis), empty, empty, traced([0]))
+    assert y.shape == dx.shape == empty.shape
+    np.testing.assert_array_equal(of_weights, np.zeros((2, 60)))
+
+
+@tensorflow_only
+@pytest.mark.parametrize("axis", [1, -1])
 def test_a_large_layer_trains_in_a_loop_in_a_nested_function(axis, rng):
     import tensorflow as tf
 
@@ -216,14 +227,15 @@ def test_a_large_layer_trains_in_a_loop_in_a_nested_function(axis, rng):
     np.testing.assert_allclose(got, reference(x, axis=axis, dy=dy)[:2], atol=2e-5)
 
 
-@pytest.mark.parametrize("axis", [1, 2])
-def test_a_gradient_penalty_reaches_every_input(axis, rng):
+@pytest.mark.parametrize(("axis", "masked"), [(1, False), (2, False), (2, True)])
+def test_a_gradient_penalty_reaches_every_input(axis, masked, rng):
+    options = {"mask": ops.convert_to_tensor(rng.random((4, 3)) < 0.7)} if masked else {}
     x, w = (ops.convert_to_tensor(a, "float32") for a in rng.normal(size=(2, 4, 3, 5)))
     found = []
     for kind in (BatchNorm, layers.BatchNormalization):
         layer = built(x.shape, axis, kind)
 
-        def penalty(*inputs, run=training_pass(layer)):  # noqa: B008
+        def penalty(*inputs, run=training_pass(layer, **options)):  # noqa: B008
             _, *gradients = pull_back(lambda *args: ops.sin(run(*args)), list(inputs), w)
             return sum(ops.sum(gradient**2) for gradient in gradients)
 
@@ -234,21 +246,28 @@ def test_a_gradient_penalty_reaches_every_input(axis, rng):
 
 
 @tensorflow_only
-def test_second_order_gradients_through_a_function_and_in_forward_mode(rng):
+@pytest.mark.parametrize("masked", [False, True])
+def test_second_order_gradients_through_a_function_and_in_forward_mode(masked, rng):
     import tensorflow as tf
 
-    x, v = (tf.constant(a, "float32") for a in rng.normal(size=(2, 5, 3)))
+    x, v = (tf.constant(a, "float32") for a in rng.normal(size=(2, 7, 3)))
+
+    free = [0] if masked else [0, 1]  # With a mask, the layer of Keras needs known channels.
+
+    def train(layer, x):
+        return layer(x, training=True, mask=x[:, 0] < tf.reduce_max(x[:, 0]) if masked else None)
+
     found = []
     for kind in (BatchNorm, layers.BatchNormalization):
         layer = built((None, 3), -1, kind)
-        run = traced([0, 1])(lambda x, dy, layer=layer: tf.sin(layer(x, training=True)), x.shape)
+        run = traced(free)(lambda x, dy, layer=layer: tf.sin(train(layer, x)), x.shape)
         second = pull_back(
             lambda x, run=run: pull_back(lambda x: run(x, v), [x], v)[1],
             [x],
             v - tf.reduce_mean(v, 0),
         )[1]
         with tf.autodiff.ForwardAccumulator(x, v) as forward:
-            y = layer(x, training=True)
+            y = train(layer, x)
         found.append([second, forward.jvp(y)])
     np.testing.assert_allclose(*found, atol=1e-4)
 
@@ -329,6 +348,17 @@ def test_pytorch_launches_fewer_operations_than_keras_layer_and_waits_for_none()
         return counting.launches
 
     assert launches(BatchNorm, "meta") < launches(layers.BatchNormalization, "cpu")
+
+
+@torch_only
+@pytest.mark.parametrize("shape", [(8, 5), (4, 100, 3), (4, 100, 16)])
+def test_pytorch_outputs_are_contiguous_and_can_be_changed_in_place(shape, rng):
+    x, dy = rng.normal(size=(2, *shape)).astype("float32")
+    layer = BatchNorm()
+    inputs, cotangent = map(ops.convert_to_tensor, (x, dy))
+    y, dx = pull_back(lambda x: layer(x, training=True).mul_(2), [inputs], cotangent)
+    assert y.is_contiguous()
+    np.testing.assert_allclose(numpy(dx), reference(x, 2.0, dy=dy)[1], atol=1e-5)
 
 
 @torch_only

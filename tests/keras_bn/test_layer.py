@@ -47,6 +47,13 @@ def test_averages_warm_up_and_use_the_unbiased_variance(momentum, rng):
         np.testing.assert_allclose(statistics(layer), expected, rtol=1e-4, atol=1e-6)
 
 
+def test_averages_that_start_at_zero_are_warm(rng):
+    layer, x = BatchNorm(moving_variance_initializer="zeros"), rng.normal(2, 3, (16, 3))
+    layer(x, training=True)
+    wanted = 0.01 * np.stack([x.mean(0), x.var(0, ddof=1)])
+    np.testing.assert_allclose(statistics(layer), wanted, rtol=1e-5)
+
+
 def test_integer_inputs():
     y = BatchNorm(epsilon=0.0)(np.array([[1], [3]], "int32"), training=True)
     z = BatchNorm(epsilon=3.0)(np.array([[1], [3]], "int32"), training=True)
