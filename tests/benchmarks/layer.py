@@ -238,7 +238,7 @@ def time_fit():
 
 def fit():
     columns = ("Where", "Network", "Keras", "Ours", "Speed-up", "The floor")
-    header("One `fit` step at batch 64, ms", *columns)
+    header("One `fit` step, at batch 64 unless named, ms", *columns)
     for name, setting in TENSORFLOW.items():
         for network, ms in in_new_process(time_fit, setting).items():
             ratios = (times(ms["keras"] / ms[bn]) for bn in ("ours", "floor"))
