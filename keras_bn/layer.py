@@ -48,10 +48,11 @@ class BatchNorm(keras.layers.BatchNormalization):
             raise TypeError(f"`axis` must be one integer, the channel axis. Received: {axis!r}")
         kwargs["name"] = kwargs.get("name") or _next_name()
         super().__init__(axis, *args, **kwargs)
-        if not 0 <= self.renorm_momentum <= 1:
-            raise ValueError(
-                f"`renorm_momentum` must be between 0 and 1. Received: {self.renorm_momentum}"
-            )
+        for name in ("momentum", "renorm_momentum"):  # Keras 3.11 checks neither.
+            if not 0 <= getattr(self, name) <= 1:
+                raise ValueError(
+                    f"`{name}` must be between 0 and 1. Received: {getattr(self, name)}"
+                )
         if not self.epsilon >= 0:
             raise ValueError(f"`epsilon` must not be negative. Received: {self.epsilon}")
         self.span: keras.Variable = None

@@ -126,6 +126,17 @@ def test_error_bound_with_a_mask(distribution, rng):
     assert np.abs(numpy(y) - reference(x, mask=mask)).max() < bound(x)
 
 
+@tensorflow_only
+@pytest.mark.parametrize("axis", [1, -1])
+def test_error_bound_with_a_mask_under_xla(axis, rng):
+    x = DISTRIBUTIONS["relu"](rng, (32, 28, 28, 16)).astype("float32")
+    mask = rng.random(np.delete(x.shape, axis)) < 0.8
+    layer = BatchNorm(axis=axis)
+    layer.build(x.shape)
+    step = traced([0], jit_compile=True)(lambda x, _: layer(x, training=True, mask=mask), x.shape)
+    assert np.abs(numpy(step(x, x)) - reference(x, axis=axis, mask=mask)).max() < bound(x)
+
+
 @pytest.mark.parametrize("axis", [1, 2])
 def test_first_and_second_order_gradients_with_a_mask(axis, rng):
     """Against central differences of the float64 output along v."""
