@@ -395,7 +395,7 @@ def _total_in_stages(x: Tensor, axis: int) -> Tensor:
     short = [i for i, n in enumerate(x.shape) if i != axis and (n or 0) in _SHORT_AXES]
     if not short:
         return _choose(
-            _size(x) <= max(_SHORT_AXES) * x.shape[axis],
+            _size(x) <= _SHORT_AXES[-1] * x.shape[axis],
             lambda: channel_total(x, axis),
             lambda: _total_in_blocks(x, axis),
         )

@@ -108,6 +108,7 @@ def _masked(
     x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float, mask: Tensor
 ) -> tuple[Tensor, Moments]:
     """For channels last: the definition, with no centred copy of x in the backward pass."""
+    # `portable.positions`, without the cost of `keras.ops`.
     kept = torch.as_tensor(mask, device=x.device).bool().expand(x.shape[:-1]).unsqueeze(-1)
     kept = kept.to(x.dtype)
     count = kept.sum()

@@ -190,7 +190,7 @@ def test_fit_with_free_shapes_and_a_partial_batch(jit, rng):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: BatchNorm(momentum=2), "`momentum` must be"),
+        (lambda: BatchNorm(momentum=2), "`momentum` must be a float in the range"),
         (lambda: BatchNorm(renorm_momentum=2), "`renorm_momentum` must be between 0 and 1"),
         (lambda: BatchNorm(epsilon=-1), "`epsilon` must not be negative"),
         (lambda: BatchNorm(axis=[1, 2]), "`axis` must be one integer"),
